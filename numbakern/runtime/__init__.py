@@ -1,0 +1,1 @@
+"""Arrays, dispatch, compilation and launching. Knows nothing of the kernel families."""

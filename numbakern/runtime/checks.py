@@ -1,0 +1,77 @@
+"""Argument checks. Each error names the argument, what arrived and what was expected."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def _one_of(options: Collection[Any]) -> str:
+    *others, last = options
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy number, as opposed to an array or a list."""
+    return isinstance(value, (float, int, np.generic, numbers.Number))
+
+
+def check_integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(f"{name} is {value!r}; expected an integer")
+        value = int(value)
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} is {value}; expected an integer from {lowest} to {highest}")
+    return value
+
+
+def check_real(name: str, value: Any, lowest: float, highest: float) -> float:
+    if type(value) is not float and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real)
+    ):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} is {value}; expected a number from {lowest} to {highest}")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} is {value!r}; expected {_one_of([repr(choice) for choice in choices])}")
+
+
+def check_dtype(name: str, dtype: np.dtype, allowed: Sequence[np.dtype]) -> np.dtype:
+    """Return `dtype` in this machine's byte order, if that is among `allowed`."""
+    if dtype in allowed:
+        return dtype
+    if not dtype.isnative and dtype.newbyteorder() in allowed:
+        return dtype.newbyteorder()
+    raise TypeError(f"{name} has dtype {dtype}; expected {_one_of([str(d) for d in allowed])}")
+
+
+def parse_dtype(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
+    """Read a ``dtype=`` argument: a name, or a NumPy or torch dtype."""
+    try:
+        spelled = str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
+        dtype = None if value is None else np.dtype(spelled)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype not in allowed:
+        raise TypeError(f"{name} is {value!r}; expected {_one_of([str(d) for d in allowed])}")
+    return dtype
+
+
+def check_ndim(name: str, array: Any, ndim: int) -> None:
+    if array.ndim != ndim:
+        raise ValueError(f"{name} has shape {array.shape}; expected a {ndim}-D array")
+
+
+def check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}; expected {shape}")

@@ -1,0 +1,1 @@
+"""The CPU back end: compilation, the thread policy and the SIMD layer."""

@@ -1,0 +1,37 @@
+"""Which form of the SIMD layer this process uses."""
+
+import os
+
+import llvmlite.binding
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+_AVX2 = {"avx2", "fma", "f16c"}
+#: Each form with the instructions that it needs, best first.
+_FORMS: dict[str, set[str]] = {
+    "avx512-vnni": _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512vnni"},
+    "avx2": _AVX2,
+    "portable": set(),
+}
+
+# What Numba compiles for, which its settings can make less than what the processor has.
+_features = numba.config.CPU_FEATURES
+if _features is None:
+    _features = get_host_cpu_features()
+
+
+def _choose_form() -> str:
+    present = {item[1:] for item in _features.split(",") if item.startswith("+")}
+    usable = [form for form, needed in _FORMS.items() if needed <= present]
+    chosen = os.environ.get("NUMBAKERN_SIMD") or usable[0]
+    if chosen not in usable:
+        raise ValueError(f"NUMBAKERN_SIMD is {chosen!r}; expected one of {usable} on this CPU")
+    return chosen
+
+
+FORM = _choose_form()
+VNNI, X86 = FORM == "avx512-vnni", FORM != "portable"
+#: 32-bit lanes in a vector.
+LANES = 16 if VNNI else 8
+#: Everything about the processor that compiled code depends on.
+TARGET = f"{FORM} {numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()} {_features}"

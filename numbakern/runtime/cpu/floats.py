@@ -1,0 +1,127 @@
+"""The CPU's definitions of the float primitives in `language`, for scalars and vectors alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from numbakern.runtime import language
+from numbakern.runtime.cpu.features import X86
+from numbakern.runtime.cpu.simd import Vec, broadcast
+from numbakern.runtime.language import Typed, call_llvm, f32, i32
+
+_I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
+#: Adding this to a small float leaves its nearest integer in the low bits of the sum.
+ROUNDING_BIAS = 1.5 * 2**23
+#: A Chebyshev fit of ``(2**x - 1) / x`` on [-0.5, 0.5], highest power first.
+_EXP2_TERMS = (1.54531629e-4, 1.33908634e-3, 9.61808256e-3, 5.55035711e-2, 0.240226508, 0.693147188)
+
+
+def _defines(declared: Any, operand: Any, result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Define `declared` by ``emit(builder, *vectors)``. A scalar goes through as one lane."""
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def typer(*kinds: Any) -> Typed:
+            vec = next((kind for kind in kinds if isinstance(kind, Vec)), None)
+            operands = Vec(operand, vec.lanes if vec else 1)
+
+            def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+                pairs = zip(args, kinds, strict=True)
+                value = emit(builder, *(broadcast(context, builder, operands, *p) for p in pairs))
+                return value if vec else builder.extract_element(value, _I32(0))
+
+            return (Vec(result, vec.lanes) if vec else result)(*kinds), lower
+
+        declared.on("cpu")(typer)
+        return emit
+
+    return define
+
+
+def _of(element: Any, like: Any) -> Any:
+    return ir.VectorType(element, like.type.count)
+
+
+def _every(like: Any, value: float) -> Any:
+    return like.type([value] * like.type.count)
+
+
+@_defines(language.to_float, i32, f32)
+def _to_float(builder: Any, words: Any) -> Any:
+    return builder.sitofp(words, _of(_FLOAT, words))
+
+
+@_defines(language.word_to_float, i32, f32)
+def _word_to_float(builder: Any, words: Any) -> Any:
+    return builder.bitcast(words, _of(_FLOAT, words))
+
+
+@_defines(language.at_most, f32, f32)
+def _at_most(builder: Any, value: Any, limit: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", value, limit), value, limit)
+
+
+@_defines(language.at_least, f32, f32)
+def _at_least(builder: Any, value: Any, limit: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", value, limit), value, limit)
+
+
+@_defines(language.fma, f32, f32)
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    # llvm.fma would be a slow library call on a processor without the instruction.
+    return call_llvm(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, [a, b, c])
+
+
+@_defines(language.exp2, f32, f32)
+def _exp2(builder: Any, power: Any) -> Any:
+    power = _at_least(builder, power, _every(power, -127.0))
+    biased = builder.fadd(power, _every(power, ROUNDING_BIAS + 127))
+    fraction = builder.fsub(power, builder.fsub(biased, _every(power, ROUNDING_BIAS + 127)))
+    value = _every(power, _EXP2_TERMS[0])
+    for term in (*_EXP2_TERMS[1:], 1.0):
+        value = _fma(builder, value, fraction, _every(power, term))
+    exponent = builder.bitcast(biased, _of(_I32, power))
+    whole_power = _word_to_float(builder, builder.shl(exponent, _every(exponent, 23)))
+    return builder.fmul(value, whole_power)
+
+
+@_defines(language.half_to_float, i32, f32)
+def _half_to_float(builder: Any, words: Any) -> Any:
+    if X86:
+        halves = builder.bitcast(builder.trunc(words, _of(_I16, words)), _of(ir.HalfType(), words))
+        return builder.fpext(halves, _of(_FLOAT, words))
+    # Without the instruction, LLVM calls a runtime helper that the JIT may not have.
+    magnitude = builder.shl(builder.and_(words, _every(words, 0x7FFF)), _every(words, 13))
+    unscaled = _word_to_float(builder, magnitude)
+    finite = builder.bitcast(builder.fmul(unscaled, _every(unscaled, 2.0**112)), words.type)
+    is_special = builder.icmp_unsigned(">=", magnitude, _every(words, 0x7C00 << 13))
+    bits = builder.select(is_special, builder.or_(magnitude, _every(words, 0x7F800000)), finite)
+    sign = builder.shl(builder.and_(words, _every(words, 0x8000)), _every(words, 16))
+    return _word_to_float(builder, builder.or_(bits, sign))
+
+
+@_defines(language.float_to_half, f32, i32)
+def _float_to_half(builder: Any, value: Any) -> Any:
+    """In integer steps on every processor: results are written far less often than read."""
+    bits = builder.bitcast(value, _of(_I32, value))
+
+    def every(number: int) -> Any:
+        return _every(bits, number)
+
+    magnitude = builder.and_(bits, every(0x7FFFFFFF))
+    odd = builder.and_(builder.lshr(magnitude, every(13)), every(1))
+    rounded = builder.add(builder.add(magnitude, odd), every(0xFFF - (112 << 23)))
+    normal = builder.lshr(rounded, every(13))
+    # Beside 0.5, a float32's last place is a subnormal half's, so the addition does the rounding.
+    aligned = builder.fadd(_word_to_float(builder, magnitude), _every(value, 0.5))
+    subnormal = builder.sub(builder.bitcast(aligned, bits.type), every(126 << 23))
+    half = subnormal
+    for start, form in (
+        (113 << 23, normal),
+        (143 << 23, every(0x7C00)),
+        (0x7F800001, every(0x7E00)),
+    ):
+        half = builder.select(builder.icmp_unsigned(">=", magnitude, every(start)), form, half)
+    return builder.or_(half, builder.and_(builder.lshr(bits, every(16)), every(0x8000)))

@@ -1,0 +1,253 @@
+"""The SIMD layer: a vector type with operators, loads, stores and reductions.
+
+Everything here is plain LLVM vector IR, which is correct on any processor. A vector may be wider
+than a register; LLVM then splits it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from numbakern.runtime.cpu.features import LANES
+from numbakern.runtime.language import (
+    Pointer,
+    Typed,
+    call_llvm,
+    f32,
+    helper,
+    i32,
+    i64,
+    primitive,
+    u8,
+    u32,
+)
+
+_I32 = ir.IntType(32)
+#: Bytes in a cache line.
+LINE = 64
+
+
+class Vec(types.Type):
+    """`lanes` values of `dtype`. In an operator, a scalar stands for a vector of its copies."""
+
+    def __init__(self, dtype: Any, lanes: int = LANES) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vec({dtype} x {lanes})")
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.dtype, types.Float)
+
+    @property
+    def llvm(self) -> Any:
+        bits = getattr(self.dtype, "bitwidth", 1)
+        return ir.VectorType(ir.FloatType() if self.is_float else ir.IntType(bits), self.lanes)
+
+
+@register_model(Vec)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vec: Vec) -> None:
+        super().__init__(manager, vec, vec.llvm)
+
+
+FloatVec, IntVec, WordVec = Vec(f32), Vec(i32), Vec(u32)
+
+
+def pick_lanes(builder: Any, value: Any, lanes: Iterable[int]) -> Any:
+    chosen = list(lanes)
+    return builder.shuffle_vector(value, value, ir.VectorType(_I32, len(chosen))(chosen))
+
+
+def broadcast(context: Any, builder: Any, vec: Vec, value: Any, kind: Any) -> Any:
+    """Emit `value`, of type `kind`, as a `vec`: a vector stays as it is and a scalar is copied."""
+    if isinstance(kind, Vec):
+        return value
+    scalar = context.cast(builder, value, kind, vec.dtype)
+    first = builder.insert_element(vec.llvm(ir.Undefined), scalar, _I32(0))
+    return pick_lanes(builder, first, [0] * vec.lanes)
+
+
+def _define_operator(op: Any, emit: Callable[..., Any], compares: bool = False) -> None:
+    def vector_of(a: Any, b: Any) -> Vec | None:
+        vec, other = (a, b) if isinstance(a, Vec) else (b, a)
+        fits = isinstance(vec, Vec) and (other == vec or isinstance(other, types.Number))
+        return vec if fits else None
+
+    def result_type(a: Any, b: Any) -> Vec | None:
+        vec = vector_of(a, b)
+        return Vec(types.boolean, vec.lanes) if vec and compares else vec
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vec: Any = vector_of(*signature.args)
+        pairs = zip(args, signature.args, strict=True)
+        return emit(builder, vec, *(broadcast(context, builder, vec, *pair) for pair in pairs))
+
+    type_callable(op)(lambda context: result_type)
+    for operands in ((Vec, Vec), (Vec, types.Number), (types.Number, Vec)):
+        lower_builtin(op, *operands)(lower)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    return lambda builder, vec, a, b: getattr(builder, "f" * vec.is_float + name)(a, b)
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, vec: Vec, a: Any, b: Any) -> Any:
+        if vec.is_float:
+            return builder.fcmp_ordered(symbol, a, b)
+        return (builder.icmp_signed if vec.dtype.signed else builder.icmp_unsigned)(symbol, a, b)
+
+    return emit
+
+
+def _shift_right(builder: Any, vec: Vec, a: Any, b: Any) -> Any:
+    return builder.ashr(a, b) if vec.dtype.signed else builder.lshr(a, b)
+
+
+for _name in ("add", "sub", "mul"):
+    _define_operator(getattr(operator, _name), _arithmetic(_name))
+    _define_operator(getattr(operator, f"i{_name}"), _arithmetic(_name))
+for _name in ("and_", "or_", "xor"):
+    _define_operator(getattr(operator, _name), _arithmetic(_name))
+_define_operator(operator.lshift, _arithmetic("shl"))
+_define_operator(operator.rshift, _shift_right)
+for _name, _symbol in (("gt", ">"), ("ge", ">="), ("le", "<="), ("eq", "==")):
+    _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)
+
+
+@primitive
+def load(kind: Any, pointer: Any) -> Typed:
+    """``load(FloatVec, pointer)`` reads a vector from any address."""
+    vec = kind.instance_type
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.bitcast(args[1], vec.llvm.as_pointer()), align=1)
+
+    return vec(kind, pointer), emit
+
+
+@primitive
+def store(pointer: Any, vec: Any) -> Typed:
+    """Write a vector at any address."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.bitcast(args[0], vec.llvm.as_pointer()), align=1)
+
+    return types.none(pointer, vec), emit
+
+
+@primitive
+def prefetch(pointer: Any) -> Typed:
+    """Ask for a cache line. An address outside the array is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line = builder.bitcast(args[0], ir.IntType(8).as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, _I32(0), _I32(3), _I32(1)])
+
+    return types.none(pointer), emit
+
+
+@helper
+def prefetch_bytes(start: Pointer[u8], size: i64) -> None:
+    """Ask for every cache line of a span."""
+    for at in range(0, size, LINE):
+        prefetch(start + at)
+    prefetch(start + (size - 1))
+
+
+@primitive
+def splat(kind: Any, scalar: Any) -> Typed:
+    """``splat(FloatVec, 0)`` has the scalar in every lane."""
+    vec = kind.instance_type
+    return vec(kind, scalar), lambda c, builder, s, args: broadcast(
+        c, builder, vec, args[1], scalar
+    )
+
+
+@primitive
+def lane_numbers(kind: Any) -> Typed:
+    """0, 1, 2 and so on."""
+    vec = kind.instance_type
+    return vec(kind), lambda *unused: vec.llvm(list(range(vec.lanes)))
+
+
+@primitive
+def view(kind: Any, value: Any) -> Typed:
+    """The same bits as a vector of another type."""
+    vec = kind.instance_type
+    return vec(kind, value), lambda c, builder, s, args: builder.bitcast(args[1], vec.llvm)
+
+
+@primitive
+def resize(dtype: Any, vec: Any) -> Typed:
+    """Each integer lane cut or extended to `dtype`."""
+    result = Vec(dtype.instance_type, vec.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if result.dtype.bitwidth < vec.dtype.bitwidth:
+            return builder.trunc(args[1], result.llvm)
+        return (builder.sext if vec.dtype.signed else builder.zext)(args[1], result.llvm)
+
+    return result(dtype, vec), emit
+
+
+@primitive
+def select(condition: Any, vec: Any, otherwise: Any) -> Typed:
+    """`vec` in the lanes where `condition` holds, and `otherwise` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(
+            args[0], args[1], broadcast(context, builder, vec, args[2], otherwise)
+        )
+
+    return vec(condition, vec, otherwise), emit
+
+
+@primitive
+def lanes_to_bits(condition: Any) -> Typed:
+    """An integer whose bit `i` tells whether lane `i` holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(condition.lanes)), ir.IntType(64))
+
+    return i64(condition), emit
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    """Fold halves onto each other, which fixes the order of a float sum."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = args[0]
+        while (lanes := value.type.count) > 1:
+            low = pick_lanes(builder, value, range(lanes // 2))
+            high = pick_lanes(builder, value, range(lanes // 2, lanes))
+            value = combine(builder, signature.args[0], low, high)
+        return builder.extract_element(value, _I32(0))
+
+    return primitive(lambda vec: (vec.dtype(vec), emit))
+
+
+#: The sum of a vector's lanes.
+total = _reduction(_arithmetic("add"))
+#: The largest lane of a vector that holds no NaN.
+largest = _reduction(lambda b, vec, x, y: b.select(_comparison(">")(b, vec, x, y), x, y))
+
+
+def unpack_bits(bits: int) -> Any:
+    """Make ``load(pointer)``, which reads a `WordVec` of fields of `bits` bits, lowest first."""
+    packed, per_byte = ir.VectorType(ir.IntType(8), LANES * bits // 8), 8 // bits
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source = builder.load(builder.bitcast(args[0], packed.as_pointer()), align=1)
+        spread = pick_lanes(builder, source, (lane // per_byte for lane in range(LANES)))
+        shifts = WordVec.llvm([lane % per_byte * bits for lane in range(LANES)])
+        fields = builder.lshr(builder.zext(spread, WordVec.llvm), shifts)
+        return builder.and_(fields, WordVec.llvm([2**bits - 1] * LANES))
+
+    return primitive(lambda pointer: (WordVec(pointer), emit))

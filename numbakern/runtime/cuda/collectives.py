@@ -1,0 +1,223 @@
+"""Operations that a warp, a block or a cluster of blocks does together.
+
+Every thread of the group must call them. Sums are taken in a fixed order. Before Hopper a cluster
+is one block.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import types
+
+from numbakern.runtime.cuda.ptx import (
+    WARP,
+    block_number,
+    inline_ptx,
+    instruction,
+    is_hopper,
+    shared_array,
+    sync_block,
+    thread_number,
+)
+from numbakern.runtime.language import (
+    Pointer,
+    Typed,
+    f32,
+    helper,
+    i32,
+    i64,
+    primitive,
+    u32,
+)
+from numbakern.runtime.unrolling import unroll
+
+
+def _shuffle(mode: str, clamp: int) -> Any:
+    """Make ``shuffle(value, lane or distance)`` for 32-bit and 64-bit values."""
+
+    def shuffle(value: Any, lane: Any) -> Typed:
+        kind = types.unliteral(value)
+        step = f"shfl.sync.{mode}.b32 {{}}, {{}}, $2, {clamp}, -1;"
+        text = step.format("$0", "$1")
+        if kind.bitwidth == 64:
+            steps = step.format("a", "a") + step.format("b", "b")
+            text = "{.reg .b32 a, b; mov.b64 {a, b}, $1;" + steps + "mov.b64 $0, {a, b};}"
+        return inline_ptx(text, kind, kind, i32, ordered=True)()
+
+    return primitive(shuffle)
+
+
+from_lane, from_lane_xor, from_lane_below = (
+    _shuffle("idx", 31),
+    _shuffle("bfly", 31),
+    _shuffle("up", 0),
+)
+#: A word whose bit `i` tells whether lane `i` passed a true value.
+ballot = instruction(
+    "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}", u32, u32, ordered=True
+)
+
+
+@helper
+def lane_number() -> i32:
+    return i32(thread_number() & WARP - 1)
+
+
+@helper
+def warp_number() -> i32:
+    """This warp's number in its block."""
+    return i32(thread_number() >> 5)
+
+
+def warp_reduction(combine: Callable[[Any, Any], Any]) -> Any:
+    """Make ``reduce(value, first=1, last=32)``, which gives every lane the combined value.
+
+    It combines lanes whose numbers differ only in the bits from `first` up to below `last`.
+    """
+
+    @helper
+    def reduce(value: Any, first: i64 = 1, last: i64 = WARP) -> Any:
+        for step in unroll(5):
+            if first <= 16 >> step < last:
+                value = combine(value, from_lane_xor(value, 16 >> step))
+        return value
+
+    return reduce
+
+
+def _block_reduction(combine: Callable[[Any, Any], Any], reduce_warp: Any, dtype: Any) -> Any:
+    """Make ``reduce(value, warps)``. A barrier must come between two calls of one reduction."""
+    partials = shared_array(dtype, WARP)
+
+    @helper
+    def reduce(value: Any, warps: i64) -> Any:
+        value = reduce_warp(dtype(value))
+        if lane_number() == 0:
+            partials()[warp_number()] = value
+        sync_block()
+        value = partials()[0]
+        for warp in unroll(warps - 1):
+            value = combine(value, partials()[warp + 1])
+        return value
+
+    return reduce
+
+
+@helper
+def _add_floats(a: f32, b: f32) -> f32:
+    return a + b
+
+
+@helper
+def _add_integers(a: i32, b: i32) -> i32:
+    return i32(a + b)
+
+
+@helper
+def _larger(a: i32, b: i32) -> i32:
+    return max(a, b)
+
+
+warp_sum, warp_count = warp_reduction(_add_floats), warp_reduction(_add_integers)
+warp_max_by_shuffles = warp_reduction(_larger)
+_warp_max_at_once = instruction("redux.sync.max.s32 $0, $1, -1;", i32, i32, ordered=True)
+
+
+@helper
+def warp_max(value: i32) -> i32:
+    return _warp_max_at_once(value) if is_hopper() else warp_max_by_shuffles(i32(value))
+
+
+block_sum = _block_reduction(_add_floats, warp_sum, f32)
+block_total = _block_reduction(_add_integers, warp_count, i32)
+block_max = _block_reduction(_larger, warp_max, i32)
+
+
+def block_scan(combine: Callable[[Any, Any], Any], dtype: Any) -> Any:
+    """Make ``scan(value, warps)``, which gives the running value through this thread, and the last.
+
+    Zero must be neutral for `combine`. A barrier must come between two calls of one scan.
+    """
+    partials = shared_array(dtype, WARP)
+
+    @helper
+    def scan(value: Any, warps: i64) -> tuple[Any, Any]:
+        running = dtype(value)
+        for step in unroll(5):
+            below = from_lane_below(running, 1 << step)
+            if lane_number() >= 1 << step:
+                running = combine(below, running)
+        if lane_number() == WARP - 1:
+            partials()[warp_number()] = running
+        sync_block()
+        before = whole = dtype(0)
+        for warp in unroll(warps):
+            if warp == warp_number():
+                before = whole
+            whole = combine(whole, partials()[warp])
+        return combine(before, running), whole
+
+    return scan
+
+
+running_sum, running_count = block_scan(_add_floats, f32), block_scan(_add_integers, i32)
+running_max = block_scan(_larger, i32)
+
+_cluster_rank = instruction("mov.u32 $0, %cluster_ctarank;", i32)
+_cluster_size = instruction("mov.u32 $0, %cluster_nctarank;", i32)
+_cluster_number = instruction("mov.u32 $0, %clusterid.x;", i32)
+_sync_cluster = instruction("barrier.cluster.arrive; barrier.cluster.wait;", None, ordered=True)
+_meet_cluster = instruction(
+    "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", None, ordered=True
+)
+
+
+@primitive
+def _map_to_block(pointer: Any, rank: Any) -> Typed:
+    _, emit_mapping = inline_ptx("mapa.u64 $0, $1, $2;", i64, i64, i32)()
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.ptrtoint(args[0], context.get_value_type(i64))
+        return builder.inttoptr(
+            emit_mapping(context, builder, None, [address, args[1]]), args[0].type
+        )
+
+    return pointer(pointer, i32), emit
+
+
+@helper
+def cluster_rank() -> i32:
+    """This block's number in its cluster."""
+    return _cluster_rank() if is_hopper() else i32(0)
+
+
+@helper
+def cluster_size() -> i32:
+    return _cluster_size() if is_hopper() else i32(1)
+
+
+@helper
+def cluster_number() -> i32:
+    return _cluster_number() if is_hopper() else block_number()
+
+
+@helper
+def meet_cluster() -> None:
+    """Wait until every block of the cluster has started, and so has its shared memory."""
+    if is_hopper() and cluster_size() > 1:
+        _meet_cluster()
+
+
+@helper
+def sync_cluster() -> None:
+    """A barrier, after which the cluster's threads see each other's writes."""
+    if is_hopper() and cluster_size() > 1:
+        _sync_cluster()
+    else:
+        sync_block()
+
+
+@helper
+def in_block(pointer: Pointer[Any], rank: i32) -> Pointer[Any]:
+    """The same spot in the shared memory of the cluster's block `rank`, which must be running."""
+    return _map_to_block(pointer, rank) if is_hopper() else pointer

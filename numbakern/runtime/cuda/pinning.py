@@ -1,0 +1,53 @@
+"""Host memory that a GPU can read directly."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+import cupy
+import numpy as np
+from cuda.bindings import driver as cu
+
+from numbakern.runtime.cuda.driver import checked
+
+_FOR_EVERY_GPU = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
+#: Pinning takes whole pages, which a small array shares with unrelated data.
+_SMALLEST_IN_PLACE = 1 << 20
+
+
+class Pinned:
+    """Keeps `array` pinned while it lives. Kernels read it at `device_address`."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.device_address = int(checked(cu.cuMemHostGetDevicePointer(array.ctypes.data, 0)))
+
+
+_lock = threading.Lock()
+_in_place: weakref.WeakValueDictionary[tuple[int, int], Pinned] = weakref.WeakValueDictionary()
+
+
+def pin_in_place(array: np.ndarray) -> Pinned | None:
+    """Pin a dense array where it is, or give None if it is small or the driver refuses."""
+    span = array.ctypes.data, array.nbytes
+    with _lock:
+        pinned = _in_place.get(span)
+        if pinned is None and array.nbytes >= _SMALLEST_IN_PLACE:
+            if cu.cuMemHostRegister(*span, _FOR_EVERY_GPU)[0]:
+                return None
+            pinned = _in_place[span] = Pinned(array)
+            weakref.finalize(pinned, _unpin, array).atexit = False
+        return pinned
+
+
+def _unpin(array: np.ndarray) -> None:
+    cu.cuMemHostUnregister(array.ctypes.data)
+
+
+def pinned_bytes(shape: tuple[int, ...]) -> Pinned:
+    """New, uninitialized pinned memory. CuPy's pool would round its size up to a power of two."""
+    size = int(np.prod(shape))
+    memory = cupy.cuda.PinnedMemory(max(size, 1), _FOR_EVERY_GPU)
+    buffer = cupy.cuda.PinnedMemoryPointer(memory, 0)
+    return Pinned(np.frombuffer(buffer, np.uint8, size).reshape(shape))

@@ -1,0 +1,201 @@
+"""Single PTX instructions as functions. Defining them imports nothing of CUDA."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from numbakern.runtime import language
+from numbakern.runtime.language import (
+    Pointer,
+    PointerType,
+    Typed,
+    address_of,
+    call_llvm,
+    f32,
+    helper,
+    i32,
+    i64,
+    primitive,
+    primitive_of_arity,
+    u8,
+    u32,
+)
+
+WARP = 32
+_REGISTERS = {i32: "r", u32: "r", i64: "l", f32: "f"}
+_SHARED_SPACE, _CONSTANT_SPACE = 3, 4
+_shared_names = (f"numbakern_shared_{number}" for number in itertools.count())
+
+
+def inline_ptx(text: str, result: Any, *operands: Any, ordered: bool = False) -> Any:
+    """The typing function of an instruction. An `ordered` one stays put among memory accesses."""
+    results = (
+        [] if result is None else list(result) if isinstance(result, types.BaseTuple) else [result]
+    )
+    constraints = [f"={_REGISTERS[r]}" for r in results] + [_REGISTERS[o] for o in operands]
+    constraints += ["~{memory}"] * ordered
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        outputs = [context.get_value_type(r) for r in results]
+        returned = (
+            ir.LiteralStructType(outputs) if len(outputs) > 1 else (*outputs, ir.VoidType())[0]
+        )
+        kind = ir.FunctionType(returned, [arg.type for arg in args])
+        attributes = ("convergent",) if ordered else ()
+        value = builder.call(
+            ir.InlineAsm(kind, text, ",".join(constraints), ordered), args, attrs=attributes
+        )
+        if len(outputs) > 1:
+            return context.make_tuple(
+                builder, result, cgutils.unpack_tuple(builder, value, len(outputs))
+            )
+        return value if outputs else context.get_dummy_value()
+
+    return lambda *kinds: ((result or types.none)(*operands), emit)
+
+
+def instruction(text: str, result: Any, *operands: Any, ordered: bool = False) -> Any:
+    """Make a function of inline PTX. Its arguments are converted to the types `operands`."""
+    return primitive_of_arity(len(operands), inline_ptx(text, result, *operands, ordered=ordered))
+
+
+def _special_register(name: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, f"llvm.nvvm.read.ptx.sreg.{name}", ir.IntType(32))
+
+    return primitive(lambda: (i32(), emit))
+
+
+thread_number, block_size = _special_register("tid.x"), _special_register("ntid.x")
+block_number, block_count = _special_register("ctaid.x"), _special_register("nctaid.x")
+
+
+@primitive
+def is_hopper() -> Typed:
+    """Whether the target has capability 9.0 or more. The compiler drops the other branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        text = cgutils.make_bytearray(b"__CUDA_ARCH\0")
+        name = builder.module.get_unique_name("numbakern_arch")
+        query = cgutils.add_global_variable(builder.module, text.type, name, _CONSTANT_SPACE)
+        query.initializer, query.global_constant, query.linkage = text, True, "private"
+        generic = builder.addrspacecast(query, text.type.as_pointer())
+        start = cgutils.gep_inbounds(builder, generic, 0, 0)
+        architecture = call_llvm(builder, "__nvvm_reflect", ir.IntType(32), [start])
+        return builder.icmp_signed(">=", architecture, architecture.type(900))
+
+    return types.boolean(), emit
+
+
+def shared_array(dtype: Any, count: int) -> Any:
+    """Make a function that gives the block's `count` uninitialized values in shared memory.
+
+    Every call of that function, from any helper, gives the same memory.
+    """
+    name = next(_shared_names)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.ArrayType(context.get_value_type(dtype), count)
+        variable = builder.module.globals.get(name)
+        if variable is None:
+            variable = ir.GlobalVariable(builder.module, kind, name, _SHARED_SPACE)
+            variable.initializer, variable.linkage, variable.align = (
+                kind(ir.Undefined),
+                "linkonce_odr",
+                16,
+            )
+        return cgutils.gep_inbounds(
+            builder, builder.addrspacecast(variable, kind.as_pointer()), 0, 0
+        )
+
+    return primitive(lambda: (PointerType(dtype)(), emit))
+
+
+def _vector_access(words: int) -> tuple[Any, Any]:
+    """Ordinary loads and stores, which the compiler can schedule, of several aligned words."""
+    vector, result = ir.VectorType(ir.IntType(32), words), types.UniTuple(u32, words)
+
+    def emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value = builder.load(builder.bitcast(args[0], vector.as_pointer()), align=4 * words)
+        lanes = [builder.extract_element(value, ir.IntType(32)(i)) for i in range(words)]
+        return context.make_tuple(builder, result, lanes)
+
+    def emit_store(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = vector(ir.Undefined)
+        for i, word in enumerate(cgutils.unpack_tuple(builder, args[1])):
+            value = builder.insert_element(value, word, ir.IntType(32)(i))
+        builder.store(value, builder.bitcast(args[0], vector.as_pointer()), align=4 * words)
+
+    return (
+        primitive(lambda pointer: (result(pointer), emit_load)),
+        primitive(lambda pointer, value: (types.none(pointer, result), emit_store)),
+    )
+
+
+load_2_words, store_2_words = _vector_access(2)
+load_4_words, store_4_words = _vector_access(4)
+
+#: Reads four words at an address, and leaves the L1 cache to data that is used again.
+stream_4_words = instruction(
+    "ld.global.L1::no_allocate.v4.u32 {$0, $1, $2, $3}, [$4];",
+    types.UniTuple(u32, 4),
+    i64,
+    ordered=True,
+)
+#: ``dp4a(a, b, total)`` adds the products of four pairs of signed bytes.
+dp4a = instruction("dp4a.s32.s32 $0, $1, $2, $3;", i32, u32, u32, i32)
+#: ``permute(a, b, selector)`` picks four of the eight bytes by the selector's nibbles.
+permute = instruction("prmt.b32 $0, $1, $2, $3;", u32, u32, u32, u32)
+#: A product that the compiler may not fuse into a sum, as it would in some copies and not others.
+rounded_product = instruction("mul.rn.f32 $0, $1, $2;", f32, f32, f32)
+round_to_int = instruction("cvt.rni.s32.f32 $0, $1;", i32, f32)
+sync_block = instruction("bar.sync 0;", None, ordered=True)
+
+for _declared, _text, _result, *_operands in (
+    (language.to_float, "cvt.rn.f32.s32 $0, $1;", f32, i32),
+    (language.word_to_float, "mov.b32 $0, $1;", f32, u32),
+    (language.half_to_float, "{.reg .f16 a, b; mov.b32 {a, b}, $1; cvt.f32.f16 $0, a;}", f32, u32),
+    (language.float_to_half, "{.reg .b16 a; cvt.rn.f16.f32 a, $1; cvt.u32.u16 $0, a;}", i32, f32),
+    (language.at_most, "min.f32 $0, $1, $2;", f32, f32, f32),
+    (language.at_least, "max.f32 $0, $1, $2;", f32, f32, f32),
+    (language.exp2, "ex2.approx.ftz.f32 $0, $1;", f32, f32),
+    (language.fma, "fma.rn.f32 $0, $1, $2, $3;", f32, f32, f32, f32),
+):
+    _declared.on("cuda")(inline_ptx(_text, _result, *_operands))
+
+_wait_for_earlier_kernels = instruction("griddepcontrol.wait;", None, ordered=True)
+_let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", None, ordered=True)
+_prefetch_span = instruction(
+    "cp.async.bulk.prefetch.L2.global [$0], $1;", None, i64, u32, ordered=True
+)
+
+
+@helper
+def wait_for_inputs() -> None:
+    """Let the next kernel get ready, and wait until the earlier ones have finished."""
+    if is_hopper():
+        _let_next_kernel_start()
+        _wait_for_earlier_kernels()
+
+
+@helper
+def prefetch_span(start: Pointer[u8], size: i64) -> None:
+    """Start reading bytes into L2, on Hopper. Safe before `wait_for_inputs`. Multiples of 16."""
+    if is_hopper():
+        _prefetch_span(address_of(start), size)
+
+
+@helper
+def grid_thread() -> i64:
+    """This thread's number in the whole launch."""
+    return i64(block_number()) * block_size() + thread_number()
+
+
+@helper
+def grid_size() -> i64:
+    return i64(block_count()) * block_size()

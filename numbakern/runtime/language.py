@@ -1,0 +1,212 @@
+"""The vocabulary that kernels on both devices share: scalar types, pointers and helpers.
+
+Kernels see raw pointers instead of arrays, so that read-only, mapped and borrowed memory all use
+one compiled form. Nothing here checks bounds: the public functions do that before a launch.
+
+Numba widens integer arithmetic to 64 bits and treats a float literal as float64. Kernels therefore
+wrap literals (``f32(0)``) and narrow a result where wrapping matters (``u32(a + b)``).
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    overload,
+    register_model,
+    type_callable,
+)
+
+if TYPE_CHECKING:
+    u8 = i8 = u16 = i16 = u32 = i32 = u64 = i64 = int
+    f32 = float
+else:
+    u8, i8, u16, i16 = types.uint8, types.int8, types.uint16, types.int16
+    u32, i32, u64, i64 = types.uint32, types.int32, types.uint64, types.int64
+    f32 = types.float32
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+#: A scalar on the GPU and a vector of such scalars on the CPU.
+Lanes = Any
+#: What the typing function of a primitive returns: a signature and the code that emits it.
+Typed = tuple[Any, Callable[..., Any]]
+
+
+class PointerType(types.CPointer):
+    """Numba's type for `Pointer`."""
+
+    def __init__(self, dtype: Any) -> None:
+        super().__init__(dtype)
+        self.name = f"Pointer[{dtype}]"
+
+
+register_model(PointerType)(models.PointerModel)
+
+if TYPE_CHECKING:
+
+    class Pointer(Generic[T]):
+        def __getitem__(self, index: int) -> T: ...
+        def __setitem__(self, index: int, value: T) -> None: ...
+        def __add__(self, count: int) -> Pointer[T]: ...
+
+else:
+
+    class Pointer:
+        """``Pointer[f32]`` is indexed and advanced as in C. A launch passes an array for it."""
+
+        def __class_getitem__(cls, dtype: Any) -> Any:
+            return PointerType(dtype) if isinstance(dtype, types.Type) else cls
+
+
+@type_callable(operator.add)
+def _type_advance(context: Any) -> Callable[[Any, Any], Any]:
+    return lambda a, b: a if isinstance(a, PointerType) and isinstance(b, types.Integer) else None
+
+
+@lower_builtin(operator.add, PointerType, types.Integer)
+def _lower_advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    count = context.cast(builder, args[1], signature.args[1], i64)
+    return builder.gep(args[0], [count])  # not "inbounds": prefetches step past the end
+
+
+def helper(function: Function) -> Function:
+    """Let kernels on either device call a plain function. It is always inlined."""
+
+    def implementation(*args: Any, **kwargs: Any) -> Function:
+        return function
+
+    cpu_options = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+    for target, options in (("cpu", cpu_options), ("cuda", {})):
+        options = {"forceinline": True, "fastmath": False, **options}
+        overload(function, target=target, jit_options=options, strict=False)(implementation)
+    return function
+
+
+def primitive(typer: Callable[..., Typed | None]) -> Any:
+    """Define an operation by the LLVM IR that it emits. `typer` gets the arguments' types."""
+    return primitive_of_arity(len(inspect.signature(typer).parameters), typer)
+
+
+def primitive_of_arity(arity: int, typer: Callable[..., Typed | None]) -> Any:
+    """`primitive`, for a `typer` that takes ``*args``."""
+    return _as_intrinsic(typer.__name__, arity, lambda context, *args: typer(*args))
+
+
+def _as_intrinsic(name: str, arity: int, typer: Any) -> Any:
+    names = ["context", *(f"operand{i}" for i in range(arity))]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    typer.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    typer.__name__ = name
+    return intrinsic(typer)
+
+
+def per_device(name: str, arity: int) -> Any:
+    """Declare a primitive that each back end defines, with ``@declared.on("cpu")``."""
+    typers: dict[str, Callable[..., Typed]] = {}
+
+    def typer(context: Any, *args: Any) -> Typed:
+        on_gpu = type(context).__module__.startswith("numba.cuda")
+        return typers["cuda" if on_gpu else "cpu"](*args)
+
+    declared = _as_intrinsic(name, arity, typer)
+    declared.on = lambda device: lambda definition: typers.setdefault(device, definition)
+    return declared
+
+
+def call_llvm(builder: Any, name: str, result: Any, args: Sequence[Any] = ()) -> Any:
+    """Emit a call to the LLVM intrinsic `name`."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+@primitive
+def cast(pointer: Any, dtype: Any) -> Typed:
+    """View a pointer, or an integer address, as a pointer to `dtype`."""
+    result = PointerType(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        convert = builder.inttoptr if isinstance(pointer, types.Integer) else builder.bitcast
+        return convert(args[0], context.get_value_type(result))
+
+    return result(pointer, dtype), emit
+
+
+@primitive
+def address_of(pointer: Any) -> Typed:
+    """The address as an integer: 0 for an array that the caller left out."""
+    return i64(pointer), lambda c, builder, s, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+
+def local_array(dtype: Any, count: int) -> Any:
+    """Make a function that gives `count` uninitialized values, private to the calling thread.
+
+    They live in registers when every index is a constant after unrolling. Each call site has
+    its own values, which last until the function that holds the call returns.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            values = builder.alloca(ir.ArrayType(context.get_value_type(dtype), count))
+        return cgutils.gep_inbounds(builder, values, 0, 0)
+
+    return primitive(lambda: (PointerType(dtype)(), emit))
+
+
+@primitive
+def float_bits(value: Any) -> Typed:
+    """The bits of a float32, as an int32."""
+    return i32(f32), lambda c, builder, s, args: builder.bitcast(args[0], ir.IntType(32))
+
+
+@primitive
+def bits_to_float(bits: Any) -> Typed:
+    """The float32 with these 32 bits."""
+    return f32(i32), lambda c, builder, s, args: builder.bitcast(args[0], ir.FloatType())
+
+
+def _counter_of_zeros(name: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = args[0].type
+        return call_llvm(builder, f"llvm.{name}.i{kind.width}", kind, [args[0], ir.IntType(1)(0)])
+
+    return primitive(lambda value: (value(value), emit))
+
+
+#: Zero bits at either end of an integer.
+leading_zeros, trailing_zeros = _counter_of_zeros("ctlz"), _counter_of_zeros("cttz")
+
+
+def _atomic(operation: str) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw(operation, args[0], args[1], "monotonic")
+
+    return primitive(lambda pointer, value: (pointer.dtype(pointer, pointer.dtype), emit))
+
+
+#: ``atomic_add(pointer, value)`` and its kin return what was there. They order no other access.
+atomic_add, atomic_or, atomic_unsigned_min = _atomic("add"), _atomic("or"), _atomic("umin")
+
+#: An int32 as a float32.
+to_float = per_device("to_float", 1)
+#: The low 16 bits of a word, read as an IEEE half.
+half_to_float = per_device("half_to_float", 1)
+#: A whole word, read as a float32.
+word_to_float = per_device("word_to_float", 1)
+#: The bits of the nearest IEEE half.
+float_to_half = per_device("float_to_half", 1)
+#: ``at_most(value, limit)`` and ``at_least(value, limit)`` give `limit` for a NaN `value`.
+at_most, at_least = per_device("at_most", 2), per_device("at_least", 2)
+#: Two to a power of at most 0, to about 2e-7. Results below the normal range are 0.
+exp2 = per_device("exp2", 1)
+#: ``a * b + c``, fused where the processor can.
+fma = per_device("fma", 3)

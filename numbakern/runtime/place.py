@@ -1,0 +1,179 @@
+"""Where one call runs, and how it reads, makes and returns arrays there."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from numbakern.runtime.checks import check_dtype, check_shape
+from numbakern.runtime.dtypes import FLOAT32, INT64, INTEGERS, UINT64
+
+#: Whatever a caller passes or gets: a NumPy, CuPy or torch array, or one that can become one.
+Array = Any
+#: A NumPy array on the CPU and a CuPy array on a GPU. Kernels take only these.
+Native = Any
+
+#: Scratch pieces start on a multiple of this, which suits every vector width and cache line.
+ALIGNMENT = 256
+
+
+def piece_starts(sizes: Iterable[int]) -> list[int]:
+    """Where each piece starts when laid end to end, aligned; then the total size."""
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + -(-size // ALIGNMENT) * ALIGNMENT)
+    return starts
+
+
+class Place(ABC):
+    """A device, a stream on it, and the kind of array that the caller gets back.
+
+    Use it in a ``with`` block around the whole call.
+    """
+
+    #: "cpu", or "cuda:" and the GPU's number.
+    device: str
+    is_gpu: bool
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+    @abstractmethod
+    def view(self, name: str, value: Array) -> Native:
+        """See the argument `value` as a native array, without a copy. It must be on this device."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Native: ...
+
+    @abstractmethod
+    def aligned_bytes(self, count: int) -> Native:
+        """Uninitialized bytes at a multiple of `ALIGNMENT`, for an object to keep."""
+
+    @abstractmethod
+    def scratch(self, *sizes: int) -> list[Any]:
+        """Uninitialized pieces of these sizes in bytes, as kernel arguments for this call alone."""
+
+    @abstractmethod
+    def address(self, array: Native) -> int: ...
+
+    @abstractmethod
+    def copy(self, target: Native, source: Native) -> None:
+        """Copy between arrays of one shape, converting the elements."""
+
+    @abstractmethod
+    def fill_bytes(self, array: Native, byte: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, array: np.ndarray) -> Native:
+        """Bring a host array here. On the CPU, that is the array itself."""
+
+    @abstractmethod
+    def download(self, array: Native) -> np.ndarray:
+        """Bring an array to the host, waiting for it. On the CPU, that is the array itself."""
+
+    @abstractmethod
+    def is_dense(self, array: Native) -> bool:
+        """Whether kernels can read the array as it is: C order, with aligned elements."""
+
+    @abstractmethod
+    def overlap(self, a: Native, b: Native) -> bool:
+        """Whether two dense arrays share bytes."""
+
+    def is_capturing(self) -> bool:
+        """Whether launches are being recorded into a CUDA graph instead of run."""
+        return False
+
+    def is_writable(self, value: Array, array: Native) -> bool:
+        """Whether the caller's `value`, which `view` sees as `array`, may be written."""
+        return True
+
+    def result(self, array: Native) -> Array:
+        """Hand an array from `empty` to the caller."""
+        return array
+
+    def dense(self, array: Native, dtype: np.dtype) -> Native:
+        """The array if kernels can read it as `dtype`, or else a copy that they can."""
+        if array.dtype == dtype and self.is_dense(array):
+            return array
+        copy = self.empty(array.shape, dtype)
+        self.copy(copy, array)
+        return copy
+
+    def small(self, name: str, value: Array, dtypes: Sequence[np.dtype]) -> Native:
+        """Read an argument that may also be a Python list. Where floats are wanted, any
+        numbers come out as float32.
+        """
+        wants_floats = FLOAT32 in dtypes
+        if isinstance(value, (list, tuple, range)):
+            if self.is_capturing():
+                raise ValueError(f"{name} is a list during graph capture; expected a GPU array")
+            array = _from_list(name, value, wants_floats, UINT64 in dtypes)
+            return self.upload(array)
+        array = self.view(name, value)
+        dtype = check_dtype(name, array.dtype, (*dtypes, *INTEGERS) if wants_floats else dtypes)
+        return self.dense(array, FLOAT32 if wants_floats else dtype)
+
+
+def _from_list(name: str, value: Sequence[Any], floats: bool, unsigned: bool) -> np.ndarray:
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise ValueError(f"{name} is a ragged list; expected rows of equal length") from None
+    if array.dtype.kind in "fO" and not floats and array.size:
+        # NumPy has no one type for seeds on both sides of 2**63, and falls back on these two.
+        items = np.array(value, object)
+        if all(isinstance(item, (int, np.integer)) for item in items.flat):
+            if not unsigned or not all(-(2**63) <= item < 2**64 for item in items.flat):
+                raise ValueError(f"{name} holds a number beyond 64 bits")
+            return np.array([int(item) % 2**64 for item in items.flat], UINT64).reshape(items.shape)
+    if array.size and array.dtype.kind not in ("fiu" if floats else "iu"):
+        expected = "numbers" if floats else "integers"
+        raise TypeError(f"{name} is a list of {array.dtype}; expected {expected}")
+    with np.errstate(over="ignore"):
+        return array.astype(FLOAT32 if floats else INT64)
+
+
+class Output:
+    """The array that a kernel writes, and its way back to the caller, through `out=` if given.
+
+    Kernels write `target`. That is `out` itself unless it is strided, of another dtype than
+    `computed`, or overlaps an input; then `deliver` copies.
+    """
+
+    __slots__ = ("_final", "_out", "_place", "target")
+
+    def __init__(
+        self,
+        place: Place,
+        out: Array | None,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        computed: np.dtype,
+        inputs: Iterable[Native | None] = (),
+    ) -> None:
+        self._place, self._out = place, out
+        if out is None:
+            final, direct = place.empty(shape, dtype), dtype == computed
+        else:
+            final = place.view("out", out)
+            check_dtype("out", final.dtype, (dtype,))
+            check_shape("out", final, shape)
+            if not place.is_writable(out, final):
+                raise ValueError("out is read-only; expected a writable array")
+            direct = final.dtype == computed and place.is_dense(final)
+            for array in inputs:
+                if direct and hasattr(array, "nbytes") and place.overlap(final, array):
+                    direct = False
+        self._final = final
+        self.target = final if direct else place.empty(shape, computed)
+
+    def deliver(self) -> Array:
+        if self.target is not self._final:
+            self._place.copy(self._final, self.target)
+        return self._place.result(self._final) if self._out is None else self._out
