@@ -1,0 +1,5 @@
+"""Token sampling."""
+
+from numbakern.sampling.api import sample
+
+__all__ = ["sample"]

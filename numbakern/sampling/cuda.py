@@ -1,0 +1,233 @@
+"""The sampler on the GPU.
+
+A cluster of blocks shares a row and exchanges segment masses through shared memory, so there is no
+scratch memory to keep safe across streams and graph replays. Every block then takes the same
+decisions from the same numbers.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from numbakern.runtime.cuda.collectives import (
+    block_max,
+    block_sum,
+    cluster_number,
+    cluster_rank,
+    cluster_size,
+    in_block,
+    lane_number,
+    meet_cluster,
+    running_sum,
+    sync_cluster,
+    warp_max,
+    warp_sum,
+)
+from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
+from numbakern.runtime.cuda.ptx import (
+    rounded_product,
+    shared_array,
+    sync_block,
+    thread_number,
+    wait_for_inputs,
+)
+from numbakern.runtime.dtypes import KERNEL_FLOATS
+from numbakern.runtime.kernel import variants
+from numbakern.runtime.language import (
+    Pointer,
+    at_least,
+    f32,
+    helper,
+    i32,
+    i64,
+    local_array,
+)
+from numbakern.runtime.unrolling import unroll
+from numbakern.sampling.cuda_strips import (
+    HELD,
+    THREADS,
+    WARPS,
+    class_peak,
+    held_offset,
+    held_values,
+    lane_start,
+    segment_in_turn,
+    strip_reader,
+    strips_of,
+    turns,
+)
+from numbakern.sampling.cuda_top_k import tallies
+from numbakern.sampling.ordering import (
+    FINE_BITS,
+    cut_above,
+    index_of,
+    key_of,
+    level_of,
+    value_at_level,
+    value_of,
+)
+from numbakern.sampling.rows import MOST_SEGMENTS, QUAD, STRIP, Row, pick_in_quad, scalar_reader
+from numbakern.sampling.rules import Batch, Draws, Filters, Passes, token_chooser
+from numbakern.sampling.top_k import top_k_cutter
+from numbakern.sampling.weighting import WEIGHTINGS, Weighting
+
+_BLOCKS_PER_PROCESSOR = 4
+
+#: The kernel's `work`: thread t holds the latest mass of segment t.
+_segment_mass = local_array(f32, 1)
+_peaks = shared_array(f32, MOST_SEGMENTS)
+#: Passes use the two halves in turn, since a block may be one pass ahead of another.
+_masses = shared_array(f32, 2 * MOST_SEGMENTS)
+
+
+@helper
+def _publish(array: Pointer[f32], segment: i32, value: f32) -> None:
+    """A warp writes one value into every block of its cluster."""
+    if lane_number() < cluster_size():
+        in_block(array, lane_number())[segment] = value
+
+
+@helper
+def _pick(mass: f32, uniform: f32, label: i32) -> i32:
+    """The label of the first thread whose running mass passes `uniform` of the whole.
+
+    If rounding leaves none, that of the last thread with any mass. Labels ascend with the threads
+    and are below `STRIP`, so that both are the highest of one kind of score.
+    """
+    running, whole = running_sum(mass, WARPS)
+    score = i32(2 * STRIP - 1 - label) if running > uniform * whole else label
+    best = block_max(score if mass > f32(0) else i32(0), WARPS)
+    return min(best, i32(2 * STRIP - 1 - best))
+
+
+@helper
+def _mass(row: Row, work: Pointer[f32]) -> f32:
+    return block_sum(work[0], WARPS)
+
+
+@helper
+def _is_kept(value: f32, start: i32, offset: i32, cut: i64) -> bool:
+    """Whether `cut` keeps the token at ``start + offset``, in two steps that vary with the token."""
+    is_early = offset <= i32(index_of(cut) - start)
+    return value >= (value_of(cut) if is_early else value_of(cut_above(value_of(cut))))
+
+
+def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
+    read_strip, read_quad = strip_reader(weighting, dtype), scalar_reader(weighting, dtype).quad
+    nothing, weight, rescale = weighting.nothing, weighting.weight, weighting.rescale
+
+    @helper
+    def total_weight(values: Pointer[f32], peak: f32, sharpness: f32) -> f32:
+        even, odd = weight(values[0], peak, sharpness), weight(values[1], peak, sharpness)
+        for pair in unroll(HELD // 2 - 1):
+            even += weight(values[2 * pair + 2], peak, sharpness)
+            odd += weight(values[2 * pair + 3], peak, sharpness)
+        return even + odd
+
+    @helper
+    def survey(row: Row, work: Pointer[f32]) -> f32:
+        values = held_values()
+        for turn in range(turns(row)):
+            segment = segment_in_turn(turn)
+            lane_peak, peak, mass = f32(nothing), f32(nothing), f32(0)
+            for strip in strips_of(row, segment):
+                read_strip(row, strip, values)
+                for pair in unroll(HELD // 2):
+                    lane_peak = at_least(
+                        lane_peak, at_least(values[2 * pair], values[2 * pair + 1])
+                    )
+                old_peak, peak = peak, value_at_level(warp_max(level_of(lane_peak)))
+                if peak > f32(nothing):
+                    if mass > f32(0):
+                        mass = rounded_product(mass, rescale(old_peak, peak, row.sharpness))
+                    mass += total_weight(values, peak, row.sharpness)
+            class_peak(turn)[0] = key_of(lane_peak, 0) >> FINE_BITS
+            _publish(_peaks(), segment, peak)
+            _publish(_masses(), segment, warp_sum(mass))
+        sync_cluster()
+        peak, mass = f32(nothing), f32(0)
+        if thread_number() < row.segments:
+            peak, mass = _peaks()[thread_number()], _masses()[thread_number()]
+        row_peak = value_at_level(block_max(level_of(peak), WARPS))
+        work[0] = rounded_product(mass, rescale(peak, row_peak, row.sharpness))
+        return row_peak
+
+    @helper
+    def weigh(row: Row, work: Pointer[f32], peak: f32, cut: i64, number: i32) -> None:
+        values, masses = held_values(), _masses() + (number & 1) * MOST_SEGMENTS
+        for turn in range(turns(row)):
+            segment, mass = segment_in_turn(turn), f32(0)
+            if class_peak(turn)[0] >= i32(cut >> FINE_BITS):
+                for strip in strips_of(row, segment):
+                    read_strip(row, strip, values)
+                    for held in unroll(HELD):
+                        if not _is_kept(values[held], lane_start(strip), held_offset(held), cut):
+                            values[held] = f32(nothing)
+                    mass += total_weight(values, peak, row.sharpness)
+            _publish(masses, segment, warp_sum(mass))
+        sync_cluster()
+        work[0] = masses[thread_number()] if thread_number() < row.segments else f32(0)
+
+    @helper
+    def quad_weights(row: Row, strip: i32, peak: f32, cut: i64) -> tuple[f32, f32, f32, f32]:
+        """Thread t weighs quad t."""
+        start = i32(strip * STRIP + thread_number() * QUAD)
+        a, b, c, d = read_quad(row, start)
+        return (
+            weight(a, peak, row.sharpness) if _is_kept(a, start, 0, cut) else f32(0),
+            weight(b, peak, row.sharpness) if _is_kept(b, start, 1, cut) else f32(0),
+            weight(c, peak, row.sharpness) if _is_kept(c, start, 2, cut) else f32(0),
+            weight(d, peak, row.sharpness) if _is_kept(d, start, 3, cut) else f32(0),
+        )
+
+    @helper
+    def draw(row: Row, work: Pointer[f32], peak: f32, cut: i64, uniforms: tuple[f32, ...]) -> i32:
+        strip = i32(_pick(work[0], uniforms[0], thread_number()) * row.strips)
+        if row.strips > 1:
+            mine = f32(0)
+            for number in range(row.strips):
+                a, b, c, d = quad_weights(row, i32(strip + number), peak, cut)
+                mass = block_sum(a + b + c + d, WARPS)
+                mine = mass if number == thread_number() else mine
+                sync_block()
+            strip = i32(strip + _pick(mine, uniforms[1], thread_number()))
+        a, b, c, d = quad_weights(row, strip, peak, cut)
+        in_strip = i32(thread_number() * QUAD + pick_in_quad(a, b, c, d, uniforms[3]))
+        index = i32(strip * STRIP + _pick(a + b + c + d, uniforms[2], in_strip))
+        return min(index, i32(row.length - 1))
+
+    top_k_cut = top_k_cutter(weighting, tallies(weighting, dtype))
+    return Passes(survey, weigh, _mass, draw, top_k_cut)
+
+
+@variants(WEIGHTINGS, KERNEL_FLOATS)
+def sampler(weighting: Weighting, dtype: np.dtype) -> CudaKernel:
+    choose_token = token_chooser(weighting, dtype, _passes(weighting, dtype))
+
+    @cuda_kernel(THREADS, _BLOCKS_PER_PROCESSOR)
+    def sample(batch: Batch, filters: Filters, draws: Draws, tokens: Pointer[i32]) -> None:
+        """tokens: [outputs]. A cluster owns one output, which its first thread writes."""
+        meet_cluster()
+        wait_for_inputs()
+        output, is_first_block = i64(cluster_number()), cluster_rank() == 0
+        token = choose_token(batch, filters, draws, output, _segment_mass(), is_first_block)
+        if is_first_block and thread_number() == 0:
+            tokens[output] = token
+
+    return sample
+
+
+def _cluster_for(outputs: int, segments: int, processors: int, largest: int) -> int:
+    """As many blocks to a row as have work to do and can all be running at once."""
+    room = processors * _BLOCKS_PER_PROCESSOR // outputs
+    useful = 2 * -(-segments // WARPS) - 1
+    return 1 << max(min(room, useful, largest), 1).bit_length() - 1
+
+
+def sample(
+    place: Any, weighting: Weighting, batch: Any, filters: Filters, draws: Draws, tokens: Any
+) -> None:
+    kernel, outputs = sampler(weighting, batch.values.dtype), tokens.size
+    largest = kernel.on(place).largest_cluster
+    cluster = _cluster_for(outputs, batch.segments, place.gpu.multiprocessors, largest)
+    kernel.launch(place, outputs * cluster, batch, filters, draws, tokens, cluster=cluster)

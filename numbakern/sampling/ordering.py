@@ -1,0 +1,52 @@
+"""The one ordering of tokens: higher value first, then lower index.
+
+A token's *key* is a 56-bit integer that is larger the earlier the token comes. Every filter keeps
+a prefix of the ordering, so it is described by a *cut*: the smallest key that stays.
+"""
+
+from numbakern.runtime.language import bits_to_float, f32, float_bits, helper, i32, i64
+
+INDEX_BITS = 24
+LARGEST_VOCABULARY = 1 << INDEX_BITS
+LAST_INDEX = LARGEST_VOCABULARY - 1
+#: A key without these low bits is *coarse*: 16 bits that say roughly how large the value is.
+FINE_BITS = INDEX_BITS + 16
+
+
+@helper
+def level_of(value: f32) -> i32:
+    """An integer that orders as the value does."""
+    bits = float_bits(value + f32(0))  # the sum makes the two zeros equal
+    return i32(bits ^ bits >> 31 & 0x7FFFFFFF)
+
+
+@helper
+def value_at_level(level: i32) -> f32:
+    return bits_to_float(level ^ level >> 31 & 0x7FFFFFFF)
+
+
+@helper
+def key_of(value: f32, index: i64) -> i64:
+    return level_of(value) + 0x80000000 << INDEX_BITS | LAST_INDEX - index
+
+
+@helper
+def value_of(key: i64) -> f32:
+    return value_at_level(i32((key >> INDEX_BITS) - 0x80000000))
+
+
+@helper
+def index_of(key: i64) -> i32:
+    return i32(LAST_INDEX - (key & LAST_INDEX))
+
+
+@helper
+def cut_above(value: f32) -> i64:
+    """The cut that keeps every token above `value`."""
+    return key_of(value, 0) + 1
+
+
+@helper
+def cut_at(value: f32) -> i64:
+    """The cut that keeps every token at or above `value`."""
+    return key_of(value, LAST_INDEX)
