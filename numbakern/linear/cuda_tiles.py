@@ -1,0 +1,91 @@
+"""Moving weights into and out of tiles on the GPU.
+
+A tile has eight rows in 16-byte pieces, so eight lanes read one 128-byte line. Tiles that small
+also spread a few thousand rows evenly over all the processors.
+"""
+
+from typing import Any
+
+from numbakern.linear.format import QUAD, Format
+from numbakern.linear.ggml_types import FORMATS
+from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
+from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
+from numbakern.runtime.cuda.ptx import (
+    block_count,
+    block_number,
+    grid_size,
+    grid_thread,
+    shared_array,
+    sync_block,
+    thread_number,
+    wait_for_inputs,
+)
+from numbakern.runtime.kernel import variants
+from numbakern.runtime.language import f32, i32, i64, u32
+from numbakern.runtime.operands import Floats, Integers, read_index, write_float
+from numbakern.runtime.unrolling import unroll
+
+TILE_ROWS, PIECE = 8, 4
+_locate = word_locator(TILE_ROWS, PIECE)
+_THREADS = 256
+#: The weights that a block decodes at a time.
+_SPAN = _THREADS * QUAD
+_NAN = float("nan")
+
+
+@cuda_kernel(_THREADS)
+def retile(tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
+    """A thread owns one word at a time, in both layouts."""
+    wait_for_inputs()
+    row_words, padded_rows = tiles.units * ggml.unit_words, tiles.rows + TILE_ROWS - 1 & -TILE_ROWS
+    for number in range(grid_thread(), padded_rows * row_words, grid_size()):
+        row, unit = number // row_words, number % row_words // ggml.unit_words
+        word = number % ggml.unit_words
+        tiled = _locate(tiles, ggml.unit_words, row, unit, word)
+        if row < tiles.rows:
+            move_word(ggml, row, unit, word, tiled, into_tiles)
+        elif into_tiles:
+            tiled[0] = 0
+
+
+def move_tiles(place: Any, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> None:
+    words = (tiles.rows + TILE_ROWS) * tiles.units * ggml.unit_words
+    retile.launch(place, place.gpu.blocks_for(words, _THREADS), tiles, ggml, int(into_tiles))
+
+
+@variants(FORMATS)
+def decoder(format_: Format) -> CudaKernel:
+    weights, unit_words, unit_weights = format_.weights, format_.unit_words, format_.unit_weights
+    span_units, unit_quads = _SPAN // unit_weights, unit_weights // QUAD
+    staged = shared_array(u32, span_units * unit_words)
+
+    @cuda_kernel(_THREADS)
+    def decode(tiles: Tiles, rows: Integers, outputs: i64, out: Floats) -> None:
+        """out: [outputs, columns]. A block stages a span of one row; a thread decodes a quad."""
+        wait_for_inputs()
+        spans, thread = (tiles.columns + _SPAN - 1) // _SPAN, thread_number()
+        for job in range(block_number(), outputs * spans, block_count()):
+            output, first_unit = job // spans, job % spans * span_units
+            row = read_index(rows, output)
+            exists = 0 <= row < tiles.rows
+            present = min(tiles.units - first_unit, span_units) * unit_words if exists else 0
+            for at in range(thread, present, _THREADS):
+                unit, word = first_unit + at // unit_words, at % unit_words
+                staged()[at] = _locate(tiles, unit_words, row, unit, word)[0]
+            sync_block()
+            quad = weights(staged() + thread // unit_quads * unit_words, thread % unit_quads)
+            column = first_unit * unit_weights + thread * QUAD
+            for i in unroll(QUAD):
+                if column + i < tiles.columns:
+                    value = quad[i] if exists else f32(_NAN)
+                    write_float(out, output * tiles.columns + column + i, value)
+            sync_block()
+
+    return decode
+
+
+def dequantize(
+    place: Any, format_: Format, tiles: Tiles, rows: Integers, outputs: int, out: Floats
+) -> None:
+    blocks = place.gpu.blocks_for(outputs * -(-tiles.columns // _SPAN), 1)
+    decoder(format_).launch(place, blocks, tiles, rows, outputs, out)

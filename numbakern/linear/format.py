@@ -1,0 +1,97 @@
+"""What a kernel needs to know of a weight format.
+
+Kernels decode a *unit*: one block of 256 weights, two blocks of 32, or 32 plain floats. They hand it
+to the format as `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word on the
+GPU, and a vector of several rows' words on the CPU, so one description serves both.
+
+A unit holds the bytes of ggml's blocks in their order, with one exception. A block may open with
+`lead` bytes that would misalign its codes; those move to the end of the unit.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.runtime.language import Lanes, f32, fma, helper, i64, to_float
+
+#: The weights that share a scale, and the activations that do.
+GROUP = 32
+#: Codes in a word.
+QUAD = 4
+GROUP_QUADS = GROUP // QUAD
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Weights of the form ``scale * code + offset``."""
+
+    #: ``quad(unit, number)`` is a word with the codes of weights ``4 * number`` on, a byte each.
+    quad: Callable[..., Any]
+    #: ``scale(unit, group)`` is the scale of weights ``32 * group`` on.
+    scale: Callable[..., Any]
+    #: ``offset(unit, group)``, likewise, in a format that has offsets.
+    offset: Callable[..., Any] | None
+    lowest: int
+    highest: int
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    name: str
+    ggml_id: int
+    block_weights: int
+    block_bytes: int
+    lead: int = 0
+    #: A quantized format has `codes`.
+    codes: Codes | None = None
+    #: A plain one has ``floats(unit, number)``, which gives weights ``4 * number`` on.
+    floats: Callable[..., Any] | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+    @functools.cached_property
+    def unit_weights(self) -> int:
+        return {1: GROUP, GROUP: 2 * GROUP}.get(self.block_weights, self.block_weights)
+
+    @functools.cached_property
+    def unit_bytes(self) -> int:
+        return self.unit_weights // self.block_weights * self.block_bytes
+
+    @functools.cached_property
+    def unit_words(self) -> int:
+        return -(-self.unit_bytes // 4)
+
+    @functools.cached_property
+    def weights(self) -> Callable[..., Any]:
+        """``weights(unit, number)`` gives weights ``4 * number`` on, as four floats."""
+        return self.floats or _weights_from(self.codes)
+
+
+@helper
+def no_offset(unit: Any, group: i64) -> float:
+    """Negative zero is what leaves every product as it is."""
+    return f32(-0.0)
+
+
+def _weights_from(codes: Any) -> Callable[..., Any]:
+    quad, scale_of, offset_of = codes.quad, codes.scale, codes.offset or no_offset
+    sign = 0x80 if codes.lowest < 0 else 0
+
+    @helper
+    def code(word: Lanes, byte: i64) -> Lanes:
+        return to_float((word >> 8 * byte & 0xFF ^ sign) - sign)
+
+    @helper
+    def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+        word, group = quad(unit, number), number >> 3
+        scale, offset = scale_of(unit, group), offset_of(unit, group)
+        return (
+            fma(scale, code(word, 0), offset),
+            fma(scale, code(word, 1), offset),
+            fma(scale, code(word, 2), offset),
+            fma(scale, code(word, 3), offset),
+        )
+
+    return weights

@@ -1,0 +1,87 @@
+"""The layout that kernels read: ggml's rows, interleaved a few words at a time.
+
+A *tile* is a few neighbouring rows, stored unit by unit. Within a unit, the rows take turns with a
+*piece* of one or more words; words that do not fill a piece take turns singly. So a lane that owns
+a row loads aligned words, neighbouring lanes load neighbouring memory, and no lanes are added up
+while decoding. Missing rows and weights are zero bytes. It is the same for every format.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbakern.linear.format import Format
+from numbakern.runtime.language import Pointer, helper, i32, i64, u8, u32
+from numbakern.runtime.unrolling import unroll
+
+
+class Tiles(NamedTuple):
+    """words: [tiles, units, unit words * tile rows]."""
+
+    words: Pointer[u32]
+    rows: i64
+    columns: i64
+    units: i64
+
+
+class GgmlRows(NamedTuple):
+    """data: [rows, row_bytes], and how its bytes fall into units."""
+
+    data: Pointer[u8]
+    row_bytes: i64
+    unit_bytes: i32
+    unit_words: i32
+    block_bytes: i32
+    lead: i32
+
+
+def ggml_rows(data: Any, format_: Format) -> GgmlRows:
+    block_bytes = format_.block_bytes if format_.lead else format_.unit_bytes
+    return GgmlRows(
+        data, data.shape[1], format_.unit_bytes, format_.unit_words, block_bytes, format_.lead
+    )
+
+
+def word_locator(tile_rows: int, piece: int) -> Callable[..., Any]:
+    """Make ``locate(tiles, unit_words, row, unit, word)``, which points to that word."""
+
+    @helper
+    def locate(tiles: Tiles, unit_words: i64, row: i64, unit: i64, word: i64) -> Pointer[u32]:
+        start = (row // tile_rows * tiles.units + unit) * unit_words * tile_rows
+        if word >= unit_words - unit_words % piece:
+            return tiles.words + (start + word * tile_rows + row % tile_rows)
+        turn = word // piece * tile_rows + row % tile_rows
+        return tiles.words + (start + turn * piece + word % piece)
+
+    return locate
+
+
+@helper
+def _place_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
+    """Where a unit's byte lies among its one or two blocks. Padding lies past their end."""
+    body, is_pair = ggml.block_bytes - ggml.lead, ggml.unit_bytes > ggml.block_bytes
+    if byte < body:
+        return byte + ggml.lead
+    if is_pair and byte < 2 * body:
+        return byte + 2 * ggml.lead
+    if byte >= ggml.unit_bytes:
+        return ggml.row_bytes
+    in_leads = byte - (2 * body if is_pair else body)
+    return in_leads if in_leads < ggml.lead else in_leads + body
+
+
+@helper
+def move_word(
+    ggml: GgmlRows, row: i64, unit: i64, word: i64, tiled: Pointer[u32], into_tiles: i32
+) -> None:
+    """Copy a word of a row that exists between ggml's layout and `tiled`, either way."""
+    start = unit * ggml.unit_bytes
+    blocks, left = ggml.data + (row * ggml.row_bytes + start), ggml.row_bytes - start
+    value = 0 if into_tiles else i64(tiled[0])
+    for byte in unroll(4):
+        at = _place_in_blocks(ggml, 4 * word + byte)
+        if at < left and into_tiles:
+            value |= blocks[at] << 8 * byte
+        elif at < left:
+            blocks[at] = value >> 8 * byte
+    if into_tiles:
+        tiled[0] = value
