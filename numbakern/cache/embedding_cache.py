@@ -1,0 +1,234 @@
+"""Pooled lookups through a cache on the device."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.cache import sets
+from numbakern.cache.plan import check_list, make_plan
+from numbakern.cache.requests import MODES, NOWHERE, Pooling, Request
+from numbakern.cache.storage import BACKENDS, Storage
+from numbakern.cache.table import EmbeddingTable
+from numbakern.runtime.array_kinds import is_torch
+from numbakern.runtime.checks import check_choice, check_ndim, check_shape, parse_dtype
+from numbakern.runtime.dispatch import place_named
+from numbakern.runtime.dtypes import FLOATS, INTEGERS, computed_as
+from numbakern.runtime.operands import ABSENT, floats, integers
+from numbakern.runtime.place import Array, Native, Output, Place
+
+#: Kernels keep positions and bags as int32.
+_MOST_ENTRIES = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Counts since the cache was made or reset.
+
+    An occurrence of an index in `lookup` is a hit if its row was in the cache as that call began.
+    """
+
+    hits: int
+    misses: int
+    rows_fetched: int
+    bad_inputs: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / (self.hits + self.misses or 1)
+
+
+class EmbeddingCache:
+    """Serves `tables`, which stay in host memory, through a cache of rows on `device`.
+
+    Args:
+        policy: "lru" replaces the rows that were used longest ago.
+        load_factor: The share of the cached tables' rows that the cache holds.
+        capacity_bytes: Overrides `load_factor`, and bounds rows and metadata together.
+        placement: "cache", or "device" for a table that lives whole there; or one for each table.
+        feature_table_map: The table that each feature reads. By default, feature i reads table i.
+        on_bad_input: "raise" raises `IndexError` for an index and `ValueError` for offsets, and on
+            a GPU waits for the check. "skip" never waits: it skips or clamps them, and counts them.
+
+    Example:
+        >>> table = EmbeddingTable.from_float(np.float32([[1], [10], [100]]), "fp32")
+        >>> EmbeddingCache([table]).lookup([0, 2, 1], [0, 2, 3]).tolist()
+        [[101.0], [10.0]]
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingTable],
+        *,
+        device: Any = "cpu",
+        policy: str = "lru",
+        load_factor: float = 0.2,
+        capacity_bytes: int | None = None,
+        placement: str | Sequence[str] = "cache",
+        feature_table_map: Sequence[int] | None = None,
+        on_bad_input: str = "raise",
+    ) -> None:
+        self._tables = tuple(check_list("tables", tables, "EmbeddingTable"))
+        for table in self._tables:
+            if not isinstance(table, EmbeddingTable):
+                raise TypeError(f"tables holds a {type(table).__name__}; expected EmbeddingTable")
+        shapes = [(table.rows, table.dim, table.row_type) for table in self._tables]
+        self._plan = make_plan(
+            shapes, policy, load_factor, capacity_bytes, placement, feature_table_map
+        )
+        self._raises = check_choice("on_bad_input", on_bad_input, ("raise", "skip")) == "raise"
+        with place_named(device) as place:
+            self._device, self._storage = place.device, Storage(place, self._plan, self._tables)
+
+    @staticmethod
+    def estimate_nbytes(
+        shapes: Sequence[tuple[int, int, str]],
+        *,
+        device: Any = "cpu",
+        policy: str = "lru",
+        load_factor: float = 0.2,
+        capacity_bytes: int | None = None,
+        placement: str | Sequence[str] = "cache",
+        feature_table_map: Sequence[int] | None = None,
+        on_bad_input: str = "raise",
+    ) -> int:
+        """The `nbytes` of a cache of tables with these ``(rows, dim, row_type)``, on any device."""
+        return make_plan(
+            shapes, policy, load_factor, capacity_bytes, placement, feature_table_map
+        ).nbytes
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the cache's rows and their metadata, without the "device" tables."""
+        return self._plan.nbytes
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    def lookup(
+        self,
+        indices: Array,
+        offsets: Array,
+        *,
+        mode: str = "sum",
+        weights: Array | None = None,
+        dtype: Any = "float32",
+        out: Array | None = None,
+    ) -> Array:
+        """Pool each bag's rows, fetching those that the cache lacks.
+
+        Bags are feature-major: with a batch of B, bag ``f * B + b`` is
+        ``indices[offsets[f * B + b]:offsets[f * B + b + 1]]``. Index -1 adds nothing. `weights`
+        multiply the rows. "sum" and "mean" give ``[B, total dim]``; "none" gives
+        ``[len(indices), dim]`` and ignores `weights`.
+        """
+        mode, dtype = check_choice("mode", mode, MODES), parse_dtype("dtype", dtype, FLOATS)
+        dims = self._storage.dims
+        if mode == "none" and min(dims) != max(dims):
+            raise ValueError(
+                f"mode is 'none' with dims {sorted(set(dims))}; expected one dim for all"
+            )
+        with self._place(indices, offsets) as place:
+            indices, offsets, batch = self._read_bags(place, indices, offsets)
+            if weights is not None:
+                weights = place.small("weights", weights, FLOATS)
+                check_shape("weights", weights, indices.shape)
+            shape = (indices.size, dims[0]) if mode == "none" else (batch, sum(dims))
+            bags = indices.size if mode == "none" else offsets.size - 1
+            output = Output(
+                place, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
+            )
+            factors = ABSENT if weights is None or mode == "none" else weights
+            pooling = Pooling(factors, floats(output.target), shape[1], MODES.index(mode))
+            with self._storage.turn(place):
+                request = self._admit(place, indices, offsets, batch, counts=True)
+                if bags:
+                    BACKENDS[place].pool(
+                        place, self._storage.state, request, pooling, bags, max(dims)
+                    )
+            return output.deliver()
+
+    def prefetch(self, indices: Array, offsets: Array) -> None:
+        """Fetch the rows of a later `lookup`. Of the statistics, only `rows_fetched` counts this."""
+        with self._place(indices, offsets) as place:
+            bags = self._read_bags(place, indices, offsets)
+            with self._storage.turn(place):
+                self._admit(place, *bags, counts=False)
+
+    def stats(self) -> CacheStats:
+        """The counts so far. On a GPU, this waits for earlier calls."""
+        with place_named(self._device) as place, self._storage.turn(place):
+            counters = place.download(self._storage.state.counters).tolist()
+        return CacheStats(
+            *(counters[at] for at in (sets.HITS, sets.MISSES, sets.ROWS_FETCHED, sets.BAD_INPUTS))
+        )
+
+    def reset(self) -> None:
+        """Empty the cache and zero its statistics."""
+        with place_named(self._device) as place, self._storage.turn(place):
+            self._storage.clear(place)
+
+    def _place(self, indices: Array, offsets: Array) -> Place:
+        return place_named(self._device, for_torch=is_torch(indices) or is_torch(offsets))
+
+    def _read_bags(
+        self, place: Place, indices: Array, offsets: Array
+    ) -> tuple[Native, Native, int]:
+        indices, offsets = (
+            place.small("indices", indices, INTEGERS),
+            place.small("offsets", offsets, INTEGERS),
+        )
+        for name, array in (("indices", indices), ("offsets", offsets)):
+            check_ndim(name, array, 1)
+            if array.size > _MOST_ENTRIES:
+                raise ValueError(
+                    f"{name} has {array.size} entries; expected {_MOST_ENTRIES} at most"
+                )
+        batch, spare = divmod(offsets.size - 1, len(self._storage.dims))
+        if spare or batch < 0:
+            raise ValueError(
+                f"offsets has {offsets.size} entries; expected features * batch + 1, "
+                f"with {len(self._storage.dims)} features"
+            )
+        if self._raises and place.is_capturing():
+            raise ValueError(
+                "on_bad_input is 'raise' during graph capture; expected 'skip', which never waits"
+            )
+        return indices, offsets, batch
+
+    def _admit(
+        self, place: Place, indices: Native, offsets: Native, batch: int, counts: bool
+    ) -> Request:
+        backend, state, count = BACKENDS[place], self._storage.state, indices.size
+        starts, locations, *scratch = place.scratch(
+            8 * offsets.size, 4 * count, *backend.scratch_bytes(count)
+        )
+        features = self._storage.features
+        request = Request(
+            features, integers(indices), starts, locations, count, len(features), batch
+        )
+        backend.begin(place, state, request, integers(offsets), counts and not self._raises)
+        if self._raises:
+            backend.check_indices(place, state, request, scratch)
+            self._raise_if_bad(place, indices, offsets, batch)
+        with self._storage.changing(place):
+            backend.admit(place, state, request, scratch, counts)
+        return request
+
+    def _raise_if_bad(self, place: Place, indices: Native, offsets: Native, batch: int) -> None:
+        counters = place.download(self._storage.state.counters)
+        if (at := int(counters[sets.FIRST_BAD_OFFSET])) != NOWHERE:
+            raise ValueError(
+                f"offsets[{at}] is {place.download(offsets)[at]}; expected offsets that "
+                f"start at 0, never decrease and end at len(indices), which is {indices.size}"
+            )
+        if (at := int(counters[sets.FIRST_BAD_INDEX])) != NOWHERE:
+            feature = bisect.bisect_right(place.download(offsets)[:-1:batch], at) - 1
+            number = self._plan.feature_tables[feature]
+            raise IndexError(
+                f"indices[{at}] is {place.download(indices)[at]}; expected -1 or a row of "
+                f"table {number}, which has {self._tables[number].rows}"
+            )

@@ -1,0 +1,108 @@
+"""The size and shape of a cache, worked out from its options before anything is allocated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numbakern.cache.row_types import ROW_ALIGNMENT, check_row_type, row_bytes
+from numbakern.cache.sets import METADATA_BYTES, MOST_SETS, MOST_TAGS, WAYS
+from numbakern.cache.table import LARGEST_DIM
+from numbakern.runtime.checks import check_choice, check_integer, check_real
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: For each table, the key of its first row, or -1 if it lives whole on the device.
+    first_keys: list[int]
+    #: For each feature, the table that it reads.
+    feature_tables: list[int]
+    keys: int
+    sets: int
+    slot_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.sets * WAYS * (self.slot_bytes + METADATA_BYTES)
+
+
+def check_list(name: str, value: Any, expected: str) -> Sequence[Any]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if not isinstance(value, (list, tuple, range)):
+        raise TypeError(f"{name} is of type {type(value).__name__}; expected a list of {expected}")
+    if not value:
+        raise ValueError(f"{name} is empty; expected a list of {expected}")
+    return value
+
+
+def _placements(placement: Any, tables: int) -> list[str]:
+    words = (
+        [placement] * tables
+        if isinstance(placement, str)
+        else check_list("placement", placement, "words")
+    )
+    if len(words) != tables:
+        raise ValueError(
+            f"placement has {len(words)} entries; expected one for each of {tables} tables"
+        )
+    return [check_choice("placement", word, ("cache", "device")) for word in words]
+
+
+def _feature_tables(feature_table_map: Any, tables: int) -> list[int]:
+    if feature_table_map is None:
+        return list(range(tables))
+    entries = check_list("feature_table_map", feature_table_map, "table numbers")
+    numbers = [
+        check_integer("an entry of feature_table_map", entry, 0, tables - 1) for entry in entries
+    ]
+    if unused := set(range(tables)) - set(numbers):
+        raise ValueError(f"feature_table_map leaves out table {min(unused)}; expected every table")
+    return numbers
+
+
+def _count_sets(keys: int, set_bytes: int, load_factor: Any, capacity_bytes: Any) -> int:
+    load_factor = check_real("load_factor", load_factor, 0, 1)
+    fewest = max(-(-keys // MOST_TAGS), 1)
+    if capacity_bytes is None:
+        sets = max(math.ceil(int(keys * load_factor) / WAYS), fewest)
+    else:
+        capacity = check_integer("capacity_bytes", capacity_bytes, 0, 2**63 - 1)
+        if keys and capacity < fewest * set_bytes:
+            raise ValueError(
+                f"capacity_bytes is {capacity}; expected at least {fewest * set_bytes}"
+            )
+        sets = min(capacity // set_bytes, -(-keys // WAYS))  # that many already hold every row
+    if sets > MOST_SETS:
+        raise ValueError(
+            f"the cache would hold {sets * WAYS} rows; expected {MOST_SETS * WAYS} at most"
+        )
+    return sets if keys else 0
+
+
+def make_plan(
+    shapes: Any,
+    policy: Any,
+    load_factor: Any,
+    capacity_bytes: Any,
+    placement: Any,
+    feature_table_map: Any,
+) -> Plan:
+    """`shapes` has ``(rows, dim, row_type)`` for each table."""
+    shapes = check_list("shapes", shapes, "(rows, dim, row_type)")
+    check_choice("policy", policy, ("lru",))
+    first_keys, keys, slot_bytes = [], 0, 0
+    for shape, word in zip(shapes, _placements(placement, len(shapes)), strict=True):
+        if not isinstance(shape, (list, tuple)) or len(shape) != 3:
+            raise TypeError(f"an entry of shapes is {shape!r}; expected (rows, dim, row_type)")
+        rows = check_integer("rows", shape[0], 0, 2**48)
+        size = row_bytes(
+            check_row_type(shape[2]), check_integer("dim", shape[1], 1, LARGEST_DIM), ROW_ALIGNMENT
+        )
+        first_keys.append(keys if word == "cache" else -1)
+        if word == "cache":
+            keys, slot_bytes = keys + rows, max(slot_bytes, size)
+    sets = _count_sets(keys, WAYS * (slot_bytes + METADATA_BYTES), load_factor, capacity_bytes)
+    return Plan(first_keys, _feature_tables(feature_table_map, len(shapes)), keys, sets, slot_bytes)

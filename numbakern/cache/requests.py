@@ -1,0 +1,111 @@
+"""A request as the kernels see it, and the steps on it that both devices share.
+
+A *position* is a place in `indices`. Each position gets a *location*: its row's slot in the cache,
+or one of the negative values below.
+"""
+
+from typing import NamedTuple
+
+from numbakern.cache.sets import State
+from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, u8
+from numbakern.runtime.operands import Floats, Integers, read_integer
+
+#: Read the row from its table, which lives on the device.
+RESIDENT = -1
+#: Not in the cache. If it is still so when pooling starts, read it from its table.
+MISSING = -2
+#: Contributes nothing: index -1.
+PRUNED = -3
+#: Contributes nothing, and is counted.
+BAD = -4
+
+#: A feature is a row of int64 with these fields. `FIRST_KEY` is -1 for a resident table.
+FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, BITS, COLUMN, FIELDS = range(9)
+
+MODES = ("sum", "mean", "none")
+MEAN, NONE = MODES.index("mean"), MODES.index("none")
+#: `FIRST_BAD_OFFSET` and `FIRST_BAD_INDEX` when there is none.
+NOWHERE = 2**62
+
+
+class Request(NamedTuple):
+    features: Pointer[i64]  # [feature_count, FIELDS]
+    indices: Integers  # [count]
+    starts: Pointer[i64]  # [feature_count * batch + 1] the offsets, repaired
+    locations: Pointer[i32]  # [count]
+    count: i64
+    feature_count: i64
+    batch: i64
+
+
+class Pooling(NamedTuple):
+    weights: Pointer[f32]  # [count], if not null
+    out: Floats  # [batch, columns], or [count, columns] without pooling
+    columns: i64
+    mode: i32
+
+
+@helper
+def clamp_offset(offsets: Integers, number: i64, bags: i64, count: i64) -> tuple[i64, bool]:
+    """An offset brought into range, and whether it was bad.
+
+    A running maximum of these repairs the offsets that decrease.
+    """
+    offset = read_integer(offsets, number)
+    clamped = count if number == bags else min(max(offset, 0), count)
+    is_misplaced = offset < read_integer(offsets, number - 1) if number else offset != 0
+    return clamped, is_misplaced or offset != clamped
+
+
+@helper
+def feature_at(request: Request, position: i64) -> Pointer[i64]:
+    """The feature whose bags hold `position`."""
+    low, high = 0, request.feature_count - 1
+    while low < high:
+        middle = (low + high + 1) >> 1
+        if request.starts[middle * request.batch] <= position:
+            low = middle
+        else:
+            high = middle - 1
+    return request.features + low * FIELDS
+
+
+@helper
+def classify(request: Request, feature: Pointer[i64], position: i64) -> tuple[i32, i64]:
+    """A position's location before the cache is searched, and its key if that is `MISSING`."""
+    index = read_integer(request.indices, position)
+    if index == -1 or position < request.starts[0] or request.batch == 0:  # or in no bag
+        return i32(PRUNED), 0
+    if not 0 <= index < feature[ROWS]:
+        return i32(BAD), 0
+    return i32(RESIDENT if feature[FIRST_KEY] < 0 else MISSING), feature[FIRST_KEY] + index
+
+
+@helper
+def row_in_table(request: Request, feature: Pointer[i64], position: i64) -> Pointer[u8]:
+    return cast(feature[ADDRESS] + read_integer(request.indices, position) * feature[STRIDE], u8)
+
+
+@helper
+def row_at(state: State, request: Request, feature: Pointer[i64], position: i64) -> Pointer[u8]:
+    """The bytes of a position's row, or null if it contributes nothing."""
+    location = request.locations[position]
+    if location >= 0:
+        return state.rows + location * state.slot_bytes
+    return row_in_table(request, feature, position) if location >= MISSING else cast(i64(0), u8)
+
+
+@helper
+def open_bag(
+    request: Request, pooling: Pooling, bag: i64
+) -> tuple[Pointer[i64], i64, i64, i64, f32]:
+    """A bag's feature, first and end positions, start in the result, and factor.
+
+    Without pooling, each position is a bag.
+    """
+    if pooling.mode == NONE:
+        return feature_at(request, bag), bag, bag + 1, bag * pooling.columns, f32(1)
+    feature = request.features + bag // request.batch * FIELDS
+    first, end = request.starts[bag], request.starts[bag + 1]
+    factor = f32(1) / f32(max(end - first, 1)) if pooling.mode == MEAN else f32(1)
+    return feature, first, end, bag % request.batch * pooling.columns + feature[COLUMN], factor

@@ -1,0 +1,102 @@
+"""An embedding table in host memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from numbakern.cache import row_types
+from numbakern.runtime.checks import check_dtype, check_integer, check_ndim
+from numbakern.runtime.cpu.place import HOST
+from numbakern.runtime.dispatch import place_of
+from numbakern.runtime.dtypes import FLOAT32, FLOATS, UINT8
+from numbakern.runtime.place import Array
+
+LARGEST_DIM = 1 << 24
+#: Conversions work on this many values at a time, so that their temporaries stay in the cache.
+_VALUES_AT_ONCE = 1 << 17
+
+
+def _row_ranges(rows: int, dim: int) -> Iterator[slice]:
+    step = max(_VALUES_AT_ONCE // dim, 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+class EmbeddingTable:
+    """Rows of `dim` values, in FBGEMM's layout.
+
+    `data` is uint8 ``[rows, stride]`` in host memory, where a row may be followed by padding. It is
+    borrowed, and may be memory-mapped. `row_type` is "fp32", "fp16", "int8", "int4" or "int2".
+    """
+
+    def __init__(self, data: Array, row_type: str, dim: int) -> None:
+        self._row_type = row_types.check_row_type(row_type)
+        self._dim = check_integer("dim", dim, 1, LARGEST_DIM)
+        rows = data if type(data) is np.memmap else HOST.view("data", data)
+        check_dtype("data", rows.dtype, (UINT8,))
+        check_ndim("data", rows, 2)
+        size = row_types.row_bytes(self._row_type, self._dim)
+        if rows.shape[1] < size:
+            raise ValueError(
+                f"data has rows of {rows.shape[1]} bytes; expected at least {size} "
+                f"for {self._dim} {self._row_type} values"
+            )
+        # Kernels step from row to row by any distance, but need a row's bytes side by side.
+        self._data: np.ndarray = rows if rows.strides[1] == 1 else np.ascontiguousarray(rows)
+
+    @classmethod
+    def from_float(
+        cls, values: Array, row_type: str, *, row_alignment: int = row_types.ROW_ALIGNMENT
+    ) -> EmbeddingTable:
+        """Encode floats ``[rows, dim]``, padding each row to a multiple of `row_alignment` bytes.
+
+        A row that the type cannot hold raises `ValueError`.
+        """
+        row_type = row_types.check_row_type(row_type)
+        row_alignment = check_integer("row_alignment", row_alignment, 1, 4096)
+        with place_of("values", values) as place:
+            array = place.view("values", values)
+            check_dtype("values", array.dtype, FLOATS)
+            check_ndim("values", array, 2)
+            array = place.download(array)
+        rows, dim = array.shape
+        if not 1 <= dim <= LARGEST_DIM:
+            raise ValueError(f"values has rows of {dim}; expected 1 to {LARGEST_DIM} values")
+        stride = row_types.row_bytes(row_type, dim, row_alignment)
+        data = HOST.aligned_bytes(rows * stride).reshape(rows, stride)
+        for part in _row_ranges(rows, dim):
+            encoded, failed = row_types.encode(HOST.dense(array[part], FLOAT32), row_type)
+            if failed.any():
+                raise ValueError(
+                    f"values has a number that {row_type} cannot hold in row "
+                    f"{part.start + failed.argmax()}; expected finite values within float16's range"
+                )
+            data[part, : encoded.shape[1]], data[part, encoded.shape[1] :] = encoded, 0
+        return cls(data, row_type, dim)
+
+    @property
+    def data(self) -> np.ndarray:
+        return self._data
+
+    @property
+    def rows(self) -> int:
+        return len(self._data)
+
+    @property
+    def dim(self) -> int:
+        return self._dim
+
+    @property
+    def row_type(self) -> str:
+        return self._row_type
+
+    def __repr__(self) -> str:
+        return f"EmbeddingTable(rows={self.rows}, dim={self.dim}, row_type={self.row_type!r})"
+
+    def to_float(self) -> np.ndarray:
+        """Every row, as float32 ``[rows, dim]``."""
+        values = np.empty((self.rows, self.dim), FLOAT32)
+        for part in _row_ranges(self.rows, self.dim):
+            values[part] = row_types.decode(self._data[part], self.row_type, self.dim)
+        return values
