@@ -1,0 +1,30 @@
+"""Inference kernels in Python and Numba: sampling, an embedding cache and quantized linear layers.
+
+The arrays choose the device. Importing this compiles nothing and loads nothing of CUDA.
+"""
+
+from numbakern import cache, sampling
+from numbakern.cache import EmbeddingCache, EmbeddingTable
+from numbakern.linear import QuantizedMatrix, dequantize, load_gguf, quantize, quantized_linear
+from numbakern.runtime.cpu.threads import get_num_threads, set_num_threads
+from numbakern.runtime.cuda.requirements import CudaUnavailableError
+from numbakern.sampling import sample
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CudaUnavailableError",
+    "EmbeddingCache",
+    "EmbeddingTable",
+    "QuantizedMatrix",
+    "__version__",
+    "cache",
+    "dequantize",
+    "get_num_threads",
+    "load_gguf",
+    "quantize",
+    "quantized_linear",
+    "sample",
+    "sampling",
+    "set_num_threads",
+]

@@ -1,0 +1,57 @@
+"""Pooling without a cache, and a cache without rows."""
+
+import numpy as np
+
+ROW_TYPES = ["fp32", "fp16", "int8", "int4", "int2"]
+
+
+def decode(table):
+    """A table's values in float64, read bit by bit from its bytes."""
+    data = np.ascontiguousarray(table.data)
+    if table.row_type in ("fp32", "fp16"):
+        dtype = np.dtype(table.row_type.replace("fp", "float"))
+        return data[:, : table.dim * dtype.itemsize].copy().view(dtype).astype(float)
+    width = int(table.row_type[3:])
+    scale, bias = data[:, :4].copy().view(np.float16).astype(float).T
+    bits = np.unpackbits(data[:, 4:], axis=1, count=table.dim * width, bitorder="little")
+    codes = bits.reshape(table.rows, table.dim, width) @ 2 ** np.arange(width)
+    return codes * scale[:, None] + bias[:, None]
+
+
+def pool(values_by_feature, indices, offsets, mode="sum", weights=None):
+    batch, results = (len(offsets) - 1) // len(values_by_feature), []
+    for feature, values in enumerate(values_by_feature):
+        bags = []
+        for bag in range(feature * batch, (feature + 1) * batch):
+            span = slice(offsets[bag], offsets[bag + 1])
+            rows = values[indices[span]] * (indices[span] != -1)[:, None]
+            if mode != "none":
+                rows = rows if weights is None else rows * weights[span, None]
+                rows = rows.sum(axis=0, keepdims=True) / (
+                    max(len(rows), 1) if mode == "mean" else 1
+                )
+            bags.append(rows)
+        results.append(np.concatenate(bags))
+    return np.concatenate(results, axis=0 if mode == "none" else 1)
+
+
+class OneSetLru:
+    """A set of 32 ways, whose misses replace its oldest ways in ascending order of key."""
+
+    def __init__(self):
+        self.keys, self.stamps = [None] * 32, [0] * 32
+        self.now = self.hits = self.misses = self.rows_fetched = 0
+
+    def request(self, keys, counts=True):
+        self.now += 1
+        found = [key for key in keys if key in self.keys]
+        if counts:
+            self.hits, self.misses = self.hits + len(found), self.misses + len(keys) - len(found)
+        for key in found:
+            self.stamps[self.keys.index(key)] = self.now
+        ways = sorted(
+            (way for way in range(32) if self.stamps[way] < self.now), key=self.stamps.__getitem__
+        )
+        for way, key in zip(ways, sorted(set(keys) - set(found)), strict=False):
+            self.keys[way], self.stamps[way] = key, self.now
+            self.rows_fetched += 1

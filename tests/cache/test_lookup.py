@@ -1,0 +1,174 @@
+"""What `lookup` returns, which never depends on what is cached."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import numbakern as nk
+from tests.cache import reference
+from tests.cache.reference import ROW_TYPES
+
+pytestmark = pytest.mark.kernels
+
+
+def tens(device, row_type="fp32", dim=4, **options):
+    """A cache of one table whose rows are filled with 1, 10 and 100."""
+    table = nk.EmbeddingTable.from_float(np.float32([[1], [10], [100]]).repeat(dim, 1), row_type)
+    return nk.EmbeddingCache([table], device=device.name, **options)
+
+
+def random_bags(rng, rows_by_feature, batch, longest):
+    lengths = rng.integers(0, longest + 1, (len(rows_by_feature), batch))
+    indices = [
+        rng.integers(-1, rows, sum(some))
+        for rows, some in zip(rows_by_feature, lengths, strict=True)
+    ]
+    return np.concatenate(indices), np.append(0, lengths.cumsum())
+
+
+TABLES = st.tuples(
+    st.sampled_from([1, 40, 700]),
+    st.sampled_from(
+        [1, 3, 4, 13, 16, 33, 128, 130, 1030]
+    ),  # around a quad, a vector, a warp, a span
+    st.sampled_from(ROW_TYPES),
+    st.sampled_from([1, 16]),
+    st.sampled_from(["cache", "cache", "device"]),
+)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "none"])
+@given(
+    shapes=st.lists(TABLES, min_size=1, max_size=4),
+    load_factor=st.sampled_from([0, 0.2, 1]),
+    is_weighted=st.booleans(),
+    index_dtype=st.sampled_from([np.int32, np.int64]),
+    seed=st.integers(0, 1000),
+)
+def test_any_mix_of_tables_matches_plain_pooling(
+    device, mode, shapes, load_factor, is_weighted, index_dtype, seed
+):
+    rng, tables = np.random.default_rng(seed), []
+    for rows, dim, row_type, alignment, _ in shapes:
+        values = rng.standard_normal((rows, shapes[0][1] if mode == "none" else dim))
+        tables.append(nk.EmbeddingTable.from_float(values, row_type, row_alignment=alignment))
+    features = [*rng.permutation(len(tables)).tolist(), 0]
+    options = {"placement": [shape[-1] for shape in shapes], "feature_table_map": features}
+    cache = nk.EmbeddingCache(tables, device=device.name, load_factor=load_factor, **options)
+    values = [reference.decode(tables[number]) for number in features]
+    for longest in (70, 3, 70):
+        indices, offsets = random_bags(
+            rng, [len(table) for table in values], int(rng.integers(1, 9)), longest
+        )
+        weights = rng.standard_normal(len(indices), np.float32) if is_weighted else None
+        found = cache.lookup(
+            device.array(indices, index_dtype),
+            device.array(offsets, index_dtype),
+            mode=mode,
+            weights=None if weights is None else device.array(weights),
+        )
+        expected = reference.pool(values, indices, offsets, mode, weights)
+        np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("load_factor", [0.001, 0.3])
+def test_a_large_request_with_heavy_duplicates(device, load_factor):
+    """Tables this large are pinned in place on a GPU, and the request spans many blocks and tasks."""
+    rng = np.random.default_rng(0)
+    tables = [
+        nk.EmbeddingTable.from_float(rng.standard_normal((30_000, 64)), "int8") for _ in range(2)
+    ]
+    caches = [
+        nk.EmbeddingCache(tables, device=device.name, load_factor=load_factor) for _ in range(2)
+    ]
+    values, offsets = [reference.decode(table) for table in tables], np.arange(0, 300_001, 100)
+    for cache in (*caches, caches[0]):
+        indices = rng.zipf(1.1, 300_000) * 7919 % 30_000
+        found = device.numpy(cache.lookup(device.array(indices), device.array(offsets)))
+        np.testing.assert_allclose(
+            found, reference.pool(values, indices, offsets), rtol=1e-5, atol=1e-4
+        )
+
+
+def test_a_read_only_mapped_table(device, tmp_path):
+    source = nk.EmbeddingTable.from_float(
+        np.random.default_rng(0).standard_normal((40_000, 28)), "int8"
+    )
+    np.save(tmp_path / "table.npy", source.data)
+    table = nk.EmbeddingTable(np.load(tmp_path / "table.npy", mmap_mode="r"), "int8", 28)
+    found = nk.EmbeddingCache([table], device=device.name).lookup([39_999, 0], [0, 2], mode="none")
+    np.testing.assert_array_equal(device.numpy(found), source.to_float()[[39_999, 0]])
+
+
+@pytest.mark.parametrize("row_type", ROW_TYPES)
+def test_a_pruned_index_adds_nothing_but_counts_in_a_mean(device, row_type):
+    cache = tens(device, row_type)
+    assert cache.lookup([1, -1, 2, 0], [0, 3, 4]).tolist() == [[110] * 4, [1] * 4]
+    assert cache.lookup([1, -1, 2], [0, 3], mode="mean").tolist() == [pytest.approx([110 / 3] * 4)]
+    assert cache.lookup([1, -1], [0, 2], mode="none").tolist() == [[10] * 4, [0] * 4]
+
+
+def test_empty_bags_and_batches(device):
+    cache = tens(device, dim=1)
+    assert cache.lookup([1, 2], [0, 0, 2, 2], mode="mean").tolist() == [[0], [55], [0]]
+    assert cache.lookup([], [0, 0, 0]).tolist() == [[0], [0]]
+    assert cache.lookup([], [0]).shape == (0, 1)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_result_dtypes_and_out(device, dtype):
+    out = device.array(np.zeros((1, 4), dtype))
+    assert tens(device).lookup([1, 2], [0, 2], weights=[2, 1], dtype=dtype, out=out) is out
+    assert device.numpy(out).astype(float).tolist() == [[120] * 4]
+
+
+@pytest.mark.parametrize(
+    ("indices", "offsets", "error", "message"),
+    [
+        ([0, 3, 9], [0, 3], IndexError, r"indices\[1\] is 3; .* table 0, which has 3"),
+        ([0, -2], [0, 2], IndexError, r"indices\[1\] is -2"),
+        ([0, 2**40], [0, 2], IndexError, r"indices\[1\] is 1099511627776"),
+        ([0, 1, 2], [0, 2, 1, 3], ValueError, r"offsets\[2\] is 1"),
+        ([0, 1, 2], [0, 2], ValueError, r"offsets\[1\] is 2"),
+        ([0, 1, 2], [1, 3], ValueError, r"offsets\[0\] is 1"),
+        ([0, 1, 2], [0], ValueError, r"offsets\[0\] is 0"),
+        ([0], [], ValueError, "offsets has 0 entries"),
+        ([[0]], [0, 1], ValueError, "indices has shape"),
+        ([0.5], [0, 1], TypeError, "indices is a list of float64"),
+    ],
+)
+def test_a_bad_request_raises_and_changes_nothing(device, indices, offsets, error, message):
+    cache = tens(device)
+    for call in (cache.lookup, cache.prefetch):
+        with pytest.raises(error, match=message):
+            call(indices, offsets)
+    assert cache.stats() == nk.cache.CacheStats(0, 0, 0, 0)
+    assert cache.lookup([0], [0, 1]).tolist() == [[1] * 4] and cache.stats().misses == 1
+
+
+def test_skipping_repairs_a_request_and_counts_its_faults(device):
+    cache = tens(device, dim=1, on_bad_input="skip")
+    assert cache.lookup([0, 1, 2], [0, 2, 1, 2]).tolist() == [[11], [0], [100]]
+    assert cache.stats().bad_inputs == 2
+    assert cache.lookup([3, 1, -7], [0, 3]).tolist() == [[10]]
+    assert cache.stats().bad_inputs == 4
+
+
+@given(seed=st.integers(0, 1000), bags=st.sampled_from([2, 10, 3000]))
+def test_wild_offsets_act_as_their_running_maximum(device, seed, bags):
+    rng, table = (
+        np.random.default_rng(seed),
+        nk.EmbeddingTable.from_float(np.float32([[1], [10]]), "fp32"),
+    )
+    cache = nk.EmbeddingCache(
+        [table], device=device.name, feature_table_map=[0, 0], on_bad_input="skip"
+    )
+    indices, offsets = (
+        rng.integers(0, 2, 500),
+        np.linspace(0, 500, bags + 1).astype(int) + rng.integers(-60, 60, bags + 1),
+    )
+    repaired = np.maximum.accumulate(np.append(offsets[:-1].clip(0, 500), 500))
+    expected = reference.pool([table.to_float()] * 2, indices, repaired)
+    assert cache.lookup(device.array(indices), device.array(offsets)).tolist() == expected.tolist()

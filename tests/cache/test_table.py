@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+import numbakern as nk
+from tests.cache import reference
+
+
+@pytest.mark.parametrize(
+    ("row_type", "codes", "values"),
+    [
+        ("int8", "00 01 02 ff", [-1, -0.5, 0, 126.5]),
+        ("int4", "21 f3", [-0.5, 0, 0.5, 6.5]),
+        ("int2", "e4", [-1, -0.5, 0, 0.5]),
+    ],
+)
+def test_known_rows(row_type, codes, values):
+    data = np.frombuffer(bytes.fromhex("00 38 00 bc " + codes), np.uint8)[None]
+    assert nk.EmbeddingTable(data, row_type, 4).to_float().tolist() == [values]
+
+
+@pytest.mark.parametrize(
+    ("row_type", "values", "row"),
+    [
+        ("int8", [-1, -0.5, 0, 126.5], "00 38 00 bc 00 01 02 ff"),
+        ("int4", [-1, -0.5, 0, 6.5], "00 38 00 bc 10 f2"),
+        ("int2", [-1, -0.5, 0, 0.5], "00 38 00 bc e4"),
+        ("int4", [2, 2, 2], "00 3c 00 40 00 00"),
+    ],
+)
+def test_known_encodings(row_type, values, row):
+    table = nk.EmbeddingTable.from_float(np.float32([values]), row_type, row_alignment=1)
+    assert table.data.tobytes().hex(" ") == row
+
+
+@pytest.mark.parametrize(
+    ("row_type", "steps"),
+    [("fp32", 2**24), ("fp16", 2**10), ("int8", 255), ("int4", 15), ("int2", 3)],
+)
+@pytest.mark.parametrize("dim", [1, 7, 128])
+def test_a_round_trip_is_within_half_a_step(device, row_type, steps, dim):
+    values = np.random.default_rng(0).uniform(-1, 1, (3000, dim)).astype(np.float32)
+    table = nk.EmbeddingTable.from_float(device.array(values), row_type)
+    assert (table.rows, table.dim, table.row_type, table.data.shape[1] % 16) == (
+        3000,
+        dim,
+        row_type,
+        0,
+    )
+    np.testing.assert_allclose(table.to_float(), reference.decode(table), atol=1e-7)
+    assert np.abs(table.to_float() - values).max() <= 1 / steps + (
+        1.5e-3 if "int" in row_type else 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("row_type", "value"), [("int8", np.nan), ("int4", np.inf), ("int8", -1e6), ("fp16", 1e6)]
+)
+def test_values_that_a_type_cannot_hold_are_refused(row_type, value):
+    with pytest.raises(ValueError, match="in row 1"):
+        nk.EmbeddingTable.from_float(np.float32([[0, 1], [value, 1]]), row_type)
+
+
+@pytest.mark.parametrize(
+    ("data", "row_type", "dim", "error", "message"),
+    [
+        (np.zeros((2, 7), np.uint8), "int8", 4, ValueError, "7 bytes; expected at least 8"),
+        (np.zeros((2, 8), np.int8), "int8", 4, TypeError, "dtype int8"),
+        (np.zeros(8, np.uint8), "int8", 4, ValueError, "2-D"),
+        (np.zeros((2, 8), np.uint8), "fp8", 4, ValueError, "row_type is 'fp8'"),
+        (np.zeros((2, 8), np.uint8), "int8", 0, ValueError, "dim is 0"),
+    ],
+)
+def test_bad_tables_are_refused(data, row_type, dim, error, message):
+    with pytest.raises(error, match=message):
+        nk.EmbeddingTable(data, row_type, dim)

@@ -1,0 +1,38 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests.devices import Cpu, Cuda, why_no_gpu
+
+# A first call compiles, so there is no deadline. The same examples are drawn on every run.
+hypothesis.settings.register_profile(
+    "numbakern",
+    deadline=None,
+    derandomize=True,
+    max_examples=40,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("numbakern")
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    if reason := why_no_gpu():
+        if os.environ.get("NUMBAKERN_REQUIRE_GPU"):
+            pytest.fail(reason)
+        pytest.skip(reason)
+    return Cuda()
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request):
+    return Cpu() if request.param == "cpu" else request.getfixturevalue("cuda")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "cuda" in item.fixturenames or parameters.get("device") == "cuda":
+            item.add_marker(pytest.mark.gpu)

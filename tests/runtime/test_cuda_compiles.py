@@ -1,0 +1,57 @@
+"""Every CUDA kernel compiles, for the oldest GPU and for Hopper, with no GPU present."""
+
+import importlib
+import importlib.util
+import pkgutil
+import re
+
+import pytest
+
+import numbakern
+from numbakern.runtime.cuda import compiler
+from numbakern.runtime.cuda.kernel import CudaKernel
+from numbakern.runtime.kernel import Variants
+from tests.runtime.subprocesses import run_code
+
+pytestmark = [
+    pytest.mark.compiles_cuda,
+    pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda"),
+]
+
+
+def every_cuda_kernel():
+    found = {}
+    for module in pkgutil.walk_packages(numbakern.__path__, "numbakern."):
+        if not module.name.startswith("numbakern.runtime"):
+            for value in vars(importlib.import_module(module.name)).values():
+                for kernel in value if isinstance(value, Variants) else [value]:
+                    if isinstance(kernel, CudaKernel):
+                        found[kernel.name.removeprefix("numbakern.")] = kernel
+    return found
+
+
+KERNELS = every_cuda_kernel()
+
+
+def test_every_family_has_kernels():
+    assert {name.split(".")[0] for name in KERNELS} == {"sampling", "linear", "cache"}
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (9, 0)], ids=["sm_75", "sm_90"])
+@pytest.mark.parametrize("name", sorted(KERNELS))
+def test_a_kernel_compiles_to_machine_code(name, capability):
+    ptx = KERNELS[name].ptx(capability)
+    assert compiler.to_cubin(ptx, capability).startswith(b"\x7fELF")
+    assert ".f64" not in ptx, "a float literal or a uint64 has widened arithmetic to float64"
+    assert not re.search(r"^\s*\.local", ptx, re.MULTILINE), "a local array has left the registers"
+    assert ("griddepcontrol.wait" in ptx) == (capability >= (9, 0)), "it must call wait_for_inputs"
+
+
+def test_compiling_needs_no_row_stack_and_leaves_none_behind():
+    printed = run_code("""
+        import numpy as np
+        vars(np).pop("row_stack", None)  # as in NumPy 2.5
+        from numbakern.linear.cuda_product import make_records
+        print(".entry" in make_records.ptx((9, 0)), hasattr(np, "row_stack"))
+    """)
+    assert printed == "True False"

@@ -1,0 +1,134 @@
+"""Property tests: what is drawn follows the reference's distribution."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import numbakern as nk
+from tests.sampling import reference
+
+pytestmark = pytest.mark.kernels
+
+SEEDS = st.integers(0, 2**64 - 1)
+# Around a quad, a vector, a strip, a block's warps and a cluster's.
+VOCABULARIES = st.sampled_from([1, 2, 3, 5, 31, 33, 200, 1023, 1024, 1027, 2500, 9000])
+FILTERS = st.fixed_dictionaries(
+    {},
+    optional={
+        "top_k": st.sampled_from([1, 2, 7, 50, 300, 2000]),
+        "top_p": st.floats(0.02, 0.98),
+        "min_p": st.floats(0.001, 0.9),
+        "filter_order": st.sampled_from(["top_k_first", "joint"]),
+    },
+)
+
+
+def draw_many(device, row, count, **settings):
+    indices = device.xp.zeros(count, np.int32)
+    return device.numpy(nk.sample(device.array(row[None]), indices=indices, **settings))
+
+
+def is_near_a_cut(row, settings):
+    """Rounding may move a top-p or min-p cut by a token, and then either answer is right."""
+
+    def support(factor):
+        moved = {name: settings[name] * factor for name in ("top_p", "min_p") if name in settings}
+        return np.count_nonzero(reference.distribution(row, **settings | moved))
+
+    return support(1 - 1e-5) != support(1 + 1e-5)
+
+
+def assert_follows(device, row, count, seed, **settings):
+    tokens = draw_many(device, row, count, seed=seed, **settings)
+    assert (
+        reference.p_value(tokens, reference.distribution(row, **settings)) > reference.SIGNIFICANCE
+    )
+
+
+@st.composite
+def logit_rows(draw):
+    rng, size = np.random.default_rng(draw(SEEDS)), draw(VOCABULARIES)
+    row = rng.standard_normal(size) * draw(st.sampled_from([0, 0.3, 1, 5]))
+    row += draw(st.sampled_from([0, -40, 1000]))
+    if draw(st.booleans()):  # many ties
+        row = row.round()
+    if draw(st.booleans()):
+        row.sort()
+    row[1:][rng.random(size - 1) < draw(st.sampled_from([0, 0.5, 0.99]))] = -np.inf
+    return row
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@given(row=logit_rows(), temperature=st.floats(0.2, 3), filters=FILTERS, seed=SEEDS)
+def test_tokens_from_logits(device, dtype, row, temperature, filters, seed):
+    row, settings = row.astype(dtype), {"temperature": temperature, **filters}
+    assume(not is_near_a_cut(row, settings))
+    assert_follows(device, row, 10_000, seed, **settings)
+
+
+@given(row=logit_rows(), scale=st.sampled_from([1e-30, 1, 3e38]), filters=FILTERS, seed=SEEDS)
+def test_tokens_from_unnormalized_probabilities(device, row, scale, filters, seed):
+    row, settings = (
+        (reference.weights_of(row) * scale).astype(np.float32),
+        {"from_probs": True, **filters},
+    )
+    assume(not is_near_a_cut(row, settings))
+    assert_follows(device, row, 10_000, seed, **settings)
+
+
+@pytest.mark.parametrize("vocabulary", [128_512, 262_145, 600_001])  # 1, 2 and 3 strips a segment
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"top_k": 40, "top_p": 0.8}, {"top_k": 9000}, {"top_p": 0.4}, {"min_p": 0.02}],
+    ids=str,
+)
+def test_large_vocabularies(device, vocabulary, filters):
+    row = 2 * np.random.default_rng(1).standard_normal(vocabulary, np.float32)
+    assert_follows(device, row, 1500, 5, **filters)
+
+
+def test_a_tail_finer_than_one_uniform_is_drawn_evenly(device):
+    """Each tail token has chance 1e-8, so one 24-bit uniform would reach only every sixth."""
+    row = np.full(50_000, np.log(1e-8), np.float32)
+    row[0] = 0
+    tokens = draw_many(device, row, 60_000, seed=3)
+    assert reference.p_value(tokens, reference.distribution(row)) > reference.SIGNIFICANCE
+    assert 10 <= np.count_nonzero(tokens) <= 60
+
+
+def test_advancing_offsets_are_independent_draws(device):
+    row, count = np.log(np.float32([0.5, 0.3, 0.2])), 40_000
+    seeds, offsets = device.array(np.full(count, 9)), device.array(np.arange(count))
+    tokens = draw_many(device, row, count, seed=seeds, offset=offsets)
+    pairs, chances = 3 * tokens[::2] + tokens[1::2], reference.distribution(row)
+    assert reference.p_value(pairs, np.outer(chances, chances).ravel()) > reference.SIGNIFICANCE
+
+
+class TestThatBiasIsCaught:
+    """Each sampler here is slightly wrong, and must fail at the property tests' sample size."""
+
+    ROW = np.random.default_rng(2).standard_normal(200).astype(np.float32) * 2
+
+    def fits(self, tokens, **settings):
+        chances = reference.distribution(self.ROW, **settings)
+        return reference.p_value(tokens, chances) > reference.SIGNIFICANCE
+
+    def test_the_unbiased_sampler_passes(self, device):
+        assert self.fits(draw_many(device, self.ROW, 10_000, seed=1))
+
+    def test_a_temperature_a_tenth_too_high(self, device):
+        assert not self.fits(draw_many(device, self.ROW, 10_000, seed=1, temperature=1.1))
+
+    def test_one_draw_in_twenty_is_greedy(self, device):
+        tokens = draw_many(device, self.ROW, 10_000, seed=1)
+        tokens[::20] = self.ROW.argmax()
+        assert not self.fits(tokens)
+
+    def test_the_last_two_percent_of_the_mass_is_lost(self, device):
+        assert not self.fits(draw_many(device, self.ROW, 10_000, seed=1, top_p=0.98))
+
+    @pytest.mark.parametrize("error", [-1, 1])
+    def test_top_k_is_off_by_one(self, device, error):
+        assert not self.fits(draw_many(device, self.ROW, 10_000, seed=1, top_k=7 + error), top_k=7)
