@@ -1,0 +1,1 @@
+"""Benchmarks of every family against its peers. Run ``python -m bench --help``."""

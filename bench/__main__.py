@@ -1,0 +1,91 @@
+"""Time each family beside its peer and the memory limit. Every result is checked first."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import numbakern as nk
+from bench import cache, linear, sampling
+from bench.harness import Result, WrongResultError, measure
+from bench.setting import Setting
+from numbakern.runtime import hardware
+
+FAMILIES = {"sampling": sampling, "linear": linear, "cache": cache}
+_COLUMNS = "| {:<8} | {:<46} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {}"
+_TITLES = ("family", "case", "batch", "us", "GB/s", "limit us", "peer us", "speed-up", "peer")
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "families", nargs="*", metavar="family", help=f"{', '.join(FAMILIES)} (default: all)"
+    )
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: the CPU, and a GPU if there is one"
+    )
+    parser.add_argument("--cases", nargs="+", metavar="NAME", help="only these cases, such as q4_k")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, metavar="N", help="only these batch sizes"
+    )
+    parser.add_argument("--threads", type=int, help="CPU threads, for the peers too")
+    parser.add_argument(
+        "--seconds", type=float, default=1.0, help="the time for each CPU measurement"
+    )
+    parser.add_argument(
+        "--ggml", type=Path, metavar="FOLDER", help="ggml's libraries (default: llama-cpp-python's)"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args()
+    if unknown := set(options.families) - set(FAMILIES):
+        parser.error(f"no family is called {min(unknown)!r}; choose from {', '.join(FAMILIES)}")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {options.json.parent}")
+    return options
+
+
+def _table_row(result: Result) -> str:
+    peer = ("", "", "")
+    if result.peer_us is not None:
+        name = result.peer + " (recorded)" * result.peer_is_recorded
+        peer = f"{result.peer_us:.1f}", f"{result.peer_us / result.us:.2f}", name
+    ours = f"{result.us:.1f}", f"{result.gb_per_s:.1f}", f"{result.limit_us:.1f}"
+    return _COLUMNS.format(result.family, result.case, result.batch, *ours, *peer)
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.threads is not None:
+        nk.set_num_threads(options.threads)
+    devices = [options.device] if options.device else hardware.devices()
+    described, results = {device: hardware.describe(device) for device in devices}, []
+    for device, (name, code_path) in described.items():
+        print(f"\n{name} ({code_path})\n\n{_COLUMNS.format(*_TITLES)}\n{'|---' * len(_TITLES)}")
+        for family in options.families or FAMILIES:
+            for case in FAMILIES[family].cases(Setting(device, options)):
+                results.append(measure(case, device, name))
+                print(_table_row(results[-1]), flush=True)
+    if not results:
+        raise ValueError("no case matches --cases and --batches")
+    if options.json:
+        report = {
+            "versions": {
+                "numbakern": nk.__version__,
+                **{name: version(name) for name in ("numba", "numpy")},
+            },
+            "hardware": {
+                device: description._asdict() for device, description in described.items()
+            },
+            "results": [dataclasses.asdict(result) for result in results],
+        }
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    try:
+        _run(_parse())
+    except (WrongResultError, nk.CudaUnavailableError, ValueError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,101 @@
+"""The ways of timing. Each GPU method is the one by which the peers' times were recorded."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from bench.harness import Calls, Timer
+
+#: Long enough for another library's idle threads to stop spinning.
+_SETTLE_SECONDS = 0.03
+
+
+def interleaved(seconds: float) -> Timer:
+    """On the CPU, contestants take turns, so that a noisy machine slows them all alike."""
+
+    def timer(contestants: dict[str, Calls]) -> dict[str, float]:
+        samples: dict[str, list[float]] = {name: [] for name in contestants}
+        deadline, rounds = time.perf_counter() + seconds, 0
+        while rounds < 3 or time.perf_counter() < deadline:
+            rounds += 1
+            for name, calls in contestants.items():
+                time.sleep(_SETTLE_SECONDS)
+                calls[-1]()  # wakes the threads, and leaves the first input out of the caches
+                samples[name] += [_wall_us(call) for call in calls]
+        return {name: statistics.median(times) for name, times in samples.items()}
+
+    return timer
+
+
+def _wall_us(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e6
+
+
+def _event_us(call: Callable[[], Any]) -> float:
+    import cupy
+
+    start, end = cupy.cuda.Event(), cupy.cuda.Event()
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return cupy.cuda.get_elapsed_time(start, end) * 1e3
+
+
+def _each(time_calls: Callable[[Calls], float]) -> Timer:
+    return lambda contestants: {name: time_calls(calls) for name, calls in contestants.items()}
+
+
+def graph(length: int, replays: int, by_wall_clock: bool = False) -> Timer:
+    """The median replay of a CUDA graph of `length` calls, per call."""
+
+    def time_calls(calls: Calls) -> float:
+        import cupy
+
+        calls[0]()
+        cupy.cuda.Device().synchronize()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            for number in range(length):
+                calls[number % len(calls)]()
+            captured = stream.end_capture()
+
+            def replay_and_wait() -> None:
+                captured.launch()
+                stream.synchronize()
+
+            replay_and_wait()
+            once = (
+                (lambda: _wall_us(replay_and_wait))
+                if by_wall_clock
+                else (lambda: _event_us(captured.launch))
+            )
+            return statistics.median(once() for _ in range(replays)) / length
+
+    return _each(time_calls)
+
+
+def events(warm_up: int) -> Timer:
+    """The median of CUDA events around each ordinary call, after the first `warm_up`."""
+    return _each(lambda calls: statistics.median([_event_us(call) for call in calls][warm_up:]))
+
+
+def back_to_back(repeats: int) -> Timer:
+    """Wall time per ordinary GPU call, Python included, with one wait at the end."""
+
+    def time_calls(calls: Calls) -> float:
+        import cupy
+
+        def run() -> None:
+            for number in range(repeats):
+                calls[number % len(calls)]()
+            cupy.cuda.get_current_stream().synchronize()
+
+        return statistics.median(_wall_us(run) for _ in range(5)) / repeats
+
+    return _each(time_calls)
