@@ -45,7 +45,8 @@ class Stage:
             for _ in range(repeats):
                 call()
             if self._place.is_gpu:
-                self._place.wait()
+                with self._place as place:
+                    place.wait()
             rounds.append((time.perf_counter() - start) / repeats * 1e6)
         return statistics.median(rounds)
 

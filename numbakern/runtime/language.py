@@ -205,6 +205,7 @@ word_to_float = per_device("word_to_float", 1)
 #: The bits of the nearest IEEE half.
 float_to_half = per_device("float_to_half", 1)
 #: ``at_most(value, limit)`` and ``at_least(value, limit)`` give `limit` for a NaN `value`.
+#: On the GPU, they also give `value` for a NaN `limit`.
 at_most, at_least = per_device("at_most", 2), per_device("at_least", 2)
 #: Two to a power of at most 0, to about 2e-7. Results below the normal range are 0.
 exp2 = per_device("exp2", 1)

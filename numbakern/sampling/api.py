@@ -74,7 +74,9 @@ def sample(
         draws = Draws(given.rows, given.seed(seed), given.counter("offset", offset))
         batch = given.batch(bitmask)
         output = Output(place, out, given.output_shape, INT32, INT32, given.arrays)
-        if output.target.size:
+        if not batch.rows:  # any index is out of range, and a kernel would read row 0's settings
+            place.fill_bytes(output.target, 0xFF)
+        elif output.target.size:
             weighting = PROBABILITIES if from_probs else LOGITS
             _BACKENDS[place].sample(place, weighting, batch, filters, draws, output.target)
         return output.deliver()

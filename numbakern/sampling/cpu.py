@@ -25,7 +25,7 @@ from numbakern.sampling.cpu_strips import Indices, Values, Work, strip_reader
 from numbakern.sampling.cpu_top_k import tallies
 from numbakern.sampling.ordering import index_of, value_of
 from numbakern.sampling.rows import CLASSES, MOST_SEGMENTS, QUAD, QUADS, STRIP, Row, pick_in_quad
-from numbakern.sampling.rules import Batch, Draws, Filters, Passes, token_chooser
+from numbakern.sampling.rules import Batch, Draws, Filters, Passes, planner, token_chooser
 from numbakern.sampling.top_k import BINS, MOST_LISTED, top_k_cutter
 from numbakern.sampling.weighting import WEIGHTINGS, Weighting
 
@@ -79,7 +79,7 @@ def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
     nothing, weight, rescale = weighting.nothing, weighting.weight, weighting.rescale
 
     @helper
-    def survey(row: Row, work: Work) -> f32:
+    def survey(row: Row, work: Work, is_filtered: bool) -> f32:
         row_peak = f32(nothing)
         for segment in range(row.segments):
             class_peaks, peak, mass = splat(Values, nothing), f32(nothing), f32(0)
@@ -145,6 +145,7 @@ def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
 
 @variants(WEIGHTINGS, KERNEL_FLOATS)
 def sampler(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
+    make_plan = planner(weighting, dtype)
     choose_token = token_chooser(weighting, dtype, _passes(weighting, dtype))
 
     @CpuKernel
@@ -155,7 +156,8 @@ def sampler(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
         work = Work(
             _strip(), _per_segment(), _per_segment(), _per_quad(), _per_class(), _bins(), _listed()
         )
-        tokens[output] = choose_token(batch, filters, draws, output, work, True)
+        plan = make_plan(batch, filters, draws, output)
+        tokens[output] = choose_token(plan, work, filters.joint, draws, output)
 
     return sample
 

@@ -15,18 +15,15 @@ from numbakern.runtime.cuda.collectives import (
     cluster_number,
     cluster_rank,
     cluster_size,
-    in_block,
     lane_number,
-    meet_cluster,
     running_sum,
-    sync_cluster,
     warp_max,
     warp_sum,
 )
 from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
+from numbakern.runtime.cuda.mailbox import mailbox
 from numbakern.runtime.cuda.ptx import (
     rounded_product,
-    shared_array,
     sync_block,
     thread_number,
     wait_for_inputs,
@@ -43,6 +40,7 @@ from numbakern.runtime.language import (
     local_array,
 )
 from numbakern.runtime.unrolling import unroll
+from numbakern.sampling.cuda_masses import mass_adder
 from numbakern.sampling.cuda_strips import (
     HELD,
     THREADS,
@@ -51,6 +49,7 @@ from numbakern.sampling.cuda_strips import (
     held_offset,
     held_values,
     lane_start,
+    largest_held,
     segment_in_turn,
     strip_reader,
     strips_of,
@@ -67,7 +66,15 @@ from numbakern.sampling.ordering import (
     value_of,
 )
 from numbakern.sampling.rows import MOST_SEGMENTS, QUAD, STRIP, Row, pick_in_quad, scalar_reader
-from numbakern.sampling.rules import Batch, Draws, Filters, Passes, token_chooser
+from numbakern.sampling.rules import (
+    Batch,
+    Draws,
+    Filters,
+    Passes,
+    planner,
+    reads_arrays,
+    token_chooser,
+)
 from numbakern.sampling.top_k import top_k_cutter
 from numbakern.sampling.weighting import WEIGHTINGS, Weighting
 
@@ -75,16 +82,8 @@ _BLOCKS_PER_PROCESSOR = 4
 
 #: The kernel's `work`: thread t holds the latest mass of segment t.
 _segment_mass = local_array(f32, 1)
-_peaks = shared_array(f32, MOST_SEGMENTS)
-#: Passes use the two halves in turn, since a block may be one pass ahead of another.
-_masses = shared_array(f32, 2 * MOST_SEGMENTS)
-
-
-@helper
-def _publish(array: Pointer[f32], segment: i32, value: f32) -> None:
-    """A warp writes one value into every block of its cluster."""
-    if lane_number() < cluster_size():
-        in_block(array, lane_number())[segment] = value
+#: Each pass is a round, with a slot for each segment.
+_open_mailbox, _send, _receive = mailbox(MOST_SEGMENTS)
 
 
 @helper
@@ -114,47 +113,41 @@ def _is_kept(value: f32, start: i32, offset: i32, cut: i64) -> bool:
 
 def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
     read_strip, read_quad = strip_reader(weighting, dtype), scalar_reader(weighting, dtype).quad
+    mass_of = mass_adder(weighting)
     nothing, weight, rescale = weighting.nothing, weighting.weight, weighting.rescale
 
     @helper
-    def total_weight(values: Pointer[f32], peak: f32, sharpness: f32) -> f32:
-        even, odd = weight(values[0], peak, sharpness), weight(values[1], peak, sharpness)
-        for pair in unroll(HELD // 2 - 1):
-            even += weight(values[2 * pair + 2], peak, sharpness)
-            odd += weight(values[2 * pair + 3], peak, sharpness)
-        return even + odd
-
-    @helper
-    def survey(row: Row, work: Pointer[f32]) -> f32:
+    def survey(row: Row, work: Pointer[f32], is_filtered: bool) -> f32:
         values = held_values()
         for turn in range(turns(row)):
             segment = segment_in_turn(turn)
             lane_peak, peak, mass = f32(nothing), f32(nothing), f32(0)
             for strip in strips_of(row, segment):
+                wait_for_inputs()  # as late as possible, so that the arithmetic above overlaps it
                 read_strip(row, strip, values)
-                for pair in unroll(HELD // 2):
-                    lane_peak = at_least(
-                        lane_peak, at_least(values[2 * pair], values[2 * pair + 1])
-                    )
+                lane_peak = at_least(largest_held(values), lane_peak)
                 old_peak, peak = peak, value_at_level(warp_max(level_of(lane_peak)))
                 if peak > f32(nothing):
                     if mass > f32(0):
                         mass = rounded_product(mass, rescale(old_peak, peak, row.sharpness))
-                    mass += total_weight(values, peak, row.sharpness)
+                    mass += mass_of(values, peak, row.sharpness)
             class_peak(turn)[0] = key_of(lane_peak, 0) >> FINE_BITS
-            _publish(_peaks(), segment, peak)
-            _publish(_masses(), segment, warp_sum(mass))
-        sync_cluster()
-        peak, mass = f32(nothing), f32(0)
+            mass = warp_sum(mass)
+            if lane_number() < (cluster_size() if is_filtered else 1):
+                _send(0, lane_number(), segment, mass, peak)
+        wait_for_inputs()  # for a warp that has no segment
+        if cluster_rank() > 0 and not is_filtered:
+            return f32(nothing)
+        mine, peak, mass = _receive(0, row.segments) + 2 * thread_number(), f32(nothing), f32(0)
         if thread_number() < row.segments:
-            peak, mass = _peaks()[thread_number()], _masses()[thread_number()]
+            mass, peak = mine[0], mine[1]
         row_peak = value_at_level(block_max(level_of(peak), WARPS))
         work[0] = rounded_product(mass, rescale(peak, row_peak, row.sharpness))
         return row_peak
 
     @helper
     def weigh(row: Row, work: Pointer[f32], peak: f32, cut: i64, number: i32) -> None:
-        values, masses = held_values(), _masses() + (number & 1) * MOST_SEGMENTS
+        values = held_values()
         for turn in range(turns(row)):
             segment, mass = segment_in_turn(turn), f32(0)
             if class_peak(turn)[0] >= i32(cut >> FINE_BITS):
@@ -163,22 +156,24 @@ def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
                     for held in unroll(HELD):
                         if not _is_kept(values[held], lane_start(strip), held_offset(held), cut):
                             values[held] = f32(nothing)
-                    mass += total_weight(values, peak, row.sharpness)
-            _publish(masses, segment, warp_sum(mass))
-        sync_cluster()
-        work[0] = masses[thread_number()] if thread_number() < row.segments else f32(0)
+                    mass += mass_of(values, peak, row.sharpness)
+            mass = warp_sum(mass)
+            if lane_number() < cluster_size():
+                _send(number, lane_number(), segment, mass, peak)
+        mine = _receive(number, row.segments) + 2 * thread_number()
+        work[0] = mine[0] if thread_number() < row.segments else f32(0)
 
     @helper
     def quad_weights(row: Row, strip: i32, peak: f32, cut: i64) -> tuple[f32, f32, f32, f32]:
         """Thread t weighs quad t."""
         start = i32(strip * STRIP + thread_number() * QUAD)
         a, b, c, d = read_quad(row, start)
-        return (
-            weight(a, peak, row.sharpness) if _is_kept(a, start, 0, cut) else f32(0),
-            weight(b, peak, row.sharpness) if _is_kept(b, start, 1, cut) else f32(0),
-            weight(c, peak, row.sharpness) if _is_kept(c, start, 2, cut) else f32(0),
-            weight(d, peak, row.sharpness) if _is_kept(d, start, 3, cut) else f32(0),
-        )
+        a = a if _is_kept(a, start, 0, cut) else f32(nothing)
+        b = b if _is_kept(b, start, 1, cut) else f32(nothing)
+        c = c if _is_kept(c, start, 2, cut) else f32(nothing)
+        d = d if _is_kept(d, start, 3, cut) else f32(nothing)
+        a, b = weight(a, peak, row.sharpness), weight(b, peak, row.sharpness)
+        return a, b, weight(c, peak, row.sharpness), weight(d, peak, row.sharpness)
 
     @helper
     def draw(row: Row, work: Pointer[f32], peak: f32, cut: i64, uniforms: tuple[f32, ...]) -> i32:
@@ -202,16 +197,20 @@ def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
 
 @variants(WEIGHTINGS, KERNEL_FLOATS)
 def sampler(weighting: Weighting, dtype: np.dtype) -> CudaKernel:
+    make_plan = planner(weighting, dtype)
     choose_token = token_chooser(weighting, dtype, _passes(weighting, dtype))
 
     @cuda_kernel(THREADS, _BLOCKS_PER_PROCESSOR)
     def sample(batch: Batch, filters: Filters, draws: Draws, tokens: Pointer[i32]) -> None:
         """tokens: [outputs]. A cluster owns one output, which its first thread writes."""
-        meet_cluster()
-        wait_for_inputs()
-        output, is_first_block = i64(cluster_number()), cluster_rank() == 0
-        token = choose_token(batch, filters, draws, output, _segment_mass(), is_first_block)
-        if is_first_block and thread_number() == 0:
+        _open_mailbox()
+        if reads_arrays(filters, draws):
+            wait_for_inputs()
+        output = i64(cluster_number())
+        plan = make_plan(batch, filters, draws, output)
+        token = choose_token(plan, _segment_mass(), filters.joint, draws, output)
+        wait_for_inputs()  # for a row that was never read
+        if cluster_rank() == 0 and thread_number() == 0:
             tokens[output] = token
 
     return sample

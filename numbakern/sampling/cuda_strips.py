@@ -12,7 +12,13 @@ from typing import Any
 import numpy as np
 
 from numbakern.runtime.cuda.collectives import cluster_rank, cluster_size, lane_number, warp_number
-from numbakern.runtime.cuda.ptx import WARP, load_2_words, load_4_words, shared_array, thread_number
+from numbakern.runtime.cuda.ptx import (
+    WARP,
+    load_2_words,
+    load_4_words,
+    shared_array,
+    thread_number,
+)
 from numbakern.runtime.language import (
     Pointer,
     address_of,
@@ -49,7 +55,7 @@ def turns(row: Row) -> i32:
 
 @helper
 def segment_in_turn(turn: i32) -> i32:
-    return i32((turn * cluster_size() + cluster_rank()) * WARPS + warp_number())
+    return i32((turn * WARPS + warp_number()) * cluster_size() + cluster_rank())
 
 
 @helper
@@ -75,9 +81,27 @@ def held_offset(held: i32) -> i32:
     return i32((held >> 2) * (WARP * QUAD) + (held & 3))
 
 
+@helper
+def largest_held(values: Pointer[f32]) -> f32:
+    """NaN only if all are. Four chains, since each step takes several cycles."""
+    a, b, c, d = values[0], values[1], values[2], values[3]
+    for quad in unroll(HELD // QUAD - 1):
+        more = values + (quad + 1) * QUAD
+        a, b, c, d = (
+            at_least(a, more[0]),
+            at_least(b, more[1]),
+            at_least(c, more[2]),
+            at_least(d, more[3]),
+        )
+    return at_least(at_least(a, b), at_least(c, d))
+
+
 @functools.cache
 def strip_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    """Make ``read_strip(row, strip, values)``, with `nothing` for tokens that cannot be drawn."""
+    """Make ``read_strip(row, strip, values)``.
+
+    Forbidden tokens and those past the end are `nothing`. NaN and lower values stay as they are.
+    """
     stored, widen = storage(dtype)
     nothing, value_bytes = weighting.nothing, dtype.itemsize
 
@@ -110,7 +134,5 @@ def strip_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
                 for i in unroll(QUAD):
                     if bits & 1 << i == 0:
                         values[quad * QUAD + i] = f32(nothing)
-        for held in unroll(HELD):
-            values[held] = at_least(values[held], f32(nothing))
 
     return read_strip

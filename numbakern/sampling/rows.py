@@ -6,6 +6,7 @@ division depends on the vocabulary alone, so a token never depends on the launch
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from numbakern.runtime.language import (
     Pointer,
     address_of,
     at_least,
+    at_most,
     cast,
     f32,
     half_to_float,
@@ -87,12 +89,10 @@ def scalar_reader(weighting: Weighting, dtype: np.dtype) -> ScalarReader:
         bits = u32(u32(1) << max(min(left, i32(QUAD)), i32(0))) - 1
         if left > 0 and address_of(row.allowed):
             bits &= row.allowed[start >> 5] >> (start & 31)
-        return (
-            a if bits & 1 else no,
-            b if bits & 2 else no,
-            c if bits & 4 else no,
-            d if bits & 8 else no,
-        )
+        # Limits, because a choice lets the compiler put each load behind its own branch.
+        yes = f32(math.inf)
+        a, b = at_most(a, yes if bits & 1 else no), at_most(b, yes if bits & 2 else no)
+        return a, b, at_most(c, yes if bits & 4 else no), at_most(d, yes if bits & 8 else no)
 
     return ScalarReader(value, quad)
 

@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.runtime.language import Pointer, at_least, at_most, f32, helper, i32, i64, u8, u32
+from numbakern.runtime.language import (
+    Pointer,
+    address_of,
+    at_least,
+    at_most,
+    f32,
+    helper,
+    i32,
+    i64,
+    u8,
+    u32,
+)
 from numbakern.runtime.operands import Integers, Setting, read_index, read_integer, read_setting
 from numbakern.sampling.ordering import cut_above, cut_at, key_of
 from numbakern.sampling.philox import uniforms
@@ -59,7 +70,8 @@ class Draws(NamedTuple):
 class Passes(NamedTuple):
     """What a device provides. `work` is its own state, which holds a mass for each segment."""
 
-    #: ``survey(row, work)`` weighs every token, and gives the row's peak.
+    #: ``survey(row, work, is_filtered)`` weighs every token, and gives the row's peak. Where
+    #: several share a row and no pass follows, all but one may be told that the row is empty.
     survey: Callable[..., Any]
     #: ``weigh(row, work, peak, cut, number)`` weighs what `cut` keeps. `number` counts from 1.
     weigh: Callable[..., Any]
@@ -78,36 +90,71 @@ def uniforms_for(draws: Draws, output: i64, number: i64, span: f32) -> tuple[f32
     return uniforms(seed, offset, 0 if draws.seed.step else output, number, span)
 
 
-def token_chooser(weighting: Weighting, dtype: np.dtype, passes: Passes) -> Callable[..., Any]:
-    """Make ``choose_token(batch, filters, draws, output, work, needs_token)``.
+class Plan(NamedTuple):
+    """One output's row, and its settings made valid."""
 
-    A caller that only lends a hand with the passes gives `needs_token` False, and may get any result.
-    """
-    survey, weigh, weighed_mass, draw, top_k_cut = passes
-    read_value = scalar_reader(weighting, dtype).value
-    nothing, min_p_floor = weighting.nothing, weighting.min_p_floor
+    row: Row  # of length 0 if there is none
+    k: i32  # 0 when off
+    top_p: f32  # 1 when off
+    min_p: f32  # 0 when off
+    first_uniforms: tuple[f32, f32, f32, f32]
+
+
+@helper
+def reads_arrays(filters: Filters, draws: Draws) -> bool:
+    """Whether making a plan touches memory."""
+    temperature, top_k, top_p, min_p, _ = filters
+    addresses = address_of(temperature.data) | address_of(top_k.data) | address_of(top_p.data)
+    addresses |= address_of(min_p.data) | address_of(draws.rows.data)
+    return addresses | address_of(draws.seed.data) | address_of(draws.offset.data) != 0
+
+
+def planner(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+    """Make ``make_plan(batch, filters, draws, output)``."""
     value_bytes, has_temperature = dtype.itemsize, weighting is LOGITS
 
     @helper
-    def open_row(batch: Batch, number: i64, sharpness: f32) -> Row:
+    def make_plan(batch: Batch, filters: Filters, draws: Draws, output: i64) -> Plan:
+        number, length = read_index(draws.rows, output), batch.length
+        if not 0 <= number < batch.rows:
+            number, length = 0, i32(0)
+        temperature = read_setting(filters.temperature, number)
+        top_p = at_most(read_setting(filters.top_p, number), f32(1))
+        min_p = at_most(at_least(read_setting(filters.min_p, number), f32(0)), f32(1))
+        k = read_integer(filters.top_k, number)
+        if top_p <= f32(0):
+            k, top_p = 1, f32(1)
+        sharpness, span = at_least(f32(_LOG2_E) / temperature, f32(1e-37)), f32(1)
+        if has_temperature and (k == 1 or not temperature >= f32(_GREEDY_BELOW)):
+            # Only tokens at the peak then weigh anything, and uniforms of 0 pick the first.
+            sharpness, span, k, top_p, min_p = f32(math.inf), f32(0), 0, f32(1), f32(0)
         values = batch.values + number * batch.vocabulary * value_bytes
         allowed = batch.allowed + number * batch.mask_words
-        return Row(values, allowed, batch.length, batch.segments, batch.strips, sharpness)
+        row = Row(values, allowed, length, batch.segments, batch.strips, sharpness)
+        k = k if 0 < k < length else 0
+        return Plan(row, i32(k), top_p, min_p, uniforms_for(draws, output, 0, span))
+
+    return make_plan
+
+
+def token_chooser(weighting: Weighting, dtype: np.dtype, passes: Passes) -> Callable[..., Any]:
+    """Make ``choose_token(plan, work, joint, draws, output)``."""
+    survey, weigh, weighed_mass, draw, top_k_cut = passes
+    read_value = scalar_reader(weighting, dtype).value
+    nothing, min_p_floor = weighting.nothing, weighting.min_p_floor
 
     @helper
-    def draw_filtered(
-        row: Row,
-        work: Any,
-        peak: f32,
-        k: i32,
-        top_p: f32,
-        floor: f32,
-        joint: i32,
-        draws: Draws,
-        output: i64,
-    ) -> i32:
-        """`k` is 0 and `top_p` is 1 when off. Min-p keeps the values from `floor` up."""
-        budget = top_p * weighed_mass(row, work)
+    def choose_token(plan: Plan, work: Any, joint: i32, draws: Draws, output: i64) -> i32:
+        row, k, top_p, min_p, first_uniforms = plan
+        is_filtered = (k > 0) | (top_p < f32(1)) | (min_p > f32(0))
+        peak = survey(row, work, is_filtered) if row.length else f32(nothing)
+        if not peak > f32(nothing):
+            return i32(NO_TOKEN)
+        if not is_filtered:
+            return draw(row, work, peak, cut_above(f32(nothing)), first_uniforms)
+
+        floor = min_p_floor(min_p, peak, row.sharpness) if min_p > f32(0) else f32(nothing)
+        budget = top_p * weighed_mass(row, work) if top_p < f32(1) else f32(0)
         cut = top_k_cut(row, work, peak, k) if k else cut_above(f32(nothing))
         candidate, weighings, must_weigh = i32(NO_TOKEN), i32(0), k > 0
         while True:
@@ -129,35 +176,5 @@ def token_chooser(weighting: Weighting, dtype: np.dtype, passes: Passes) -> Call
                 cut, candidate = key_of(value, token) + 1, token
             else:
                 return token
-
-    @helper
-    def choose_token(
-        batch: Batch, filters: Filters, draws: Draws, output: i64, work: Any, needs_token: bool
-    ) -> i32:
-        number = read_index(draws.rows, output)
-        if not 0 <= number < batch.rows or batch.length == 0:
-            return i32(NO_TOKEN)
-        temperature = read_setting(filters.temperature, number)
-        top_p = at_most(read_setting(filters.top_p, number), f32(1))
-        wanted = read_integer(filters.top_k, number) if top_p > f32(0) else 1
-        k = i32(wanted if 0 < wanted < batch.length else 0)
-
-        # Greedy is infinite sharpness and uniforms of 0, which pick the first token at the peak.
-        is_greedy = has_temperature and (k == 1 or not temperature >= f32(_GREEDY_BELOW))
-        sharpness = f32(math.inf) if is_greedy else at_least(f32(_LOG2_E) / temperature, f32(1e-37))
-        row = open_row(batch, number, sharpness)
-        peak = survey(row, work)
-        if not peak > f32(nothing):
-            return i32(NO_TOKEN)
-
-        min_p = at_most(at_least(read_setting(filters.min_p, number), f32(0)), f32(1))
-        if is_greedy or not (k or top_p < f32(1) or min_p > f32(0)):
-            if not needs_token:
-                return i32(NO_TOKEN)
-            chances = uniforms_for(draws, output, 0, f32(0) if is_greedy else f32(1))
-            return draw(row, work, peak, cut_above(f32(nothing)), chances)
-        floor = min_p_floor(min_p, peak, sharpness) if min_p > f32(0) else f32(nothing)
-        top_p = top_p if top_p > f32(0) else f32(1)
-        return draw_filtered(row, work, peak, k, top_p, floor, filters.joint, draws, output)
 
     return choose_token

@@ -17,6 +17,7 @@ from numbakern.runtime.language import (
     f32,
     float_bits,
     helper,
+    i32,
 )
 
 
@@ -54,22 +55,32 @@ def _logit_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
 
 
 @helper
-def _probability_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
-    """Scaled by a power of two, which is exact and keeps any row's sum within float32.
+def _octave(peak: f32) -> i32:
+    """The peak's biased exponent, or something far above any for infinity."""
+    exponent = i32(float_bits(peak) >> 23 & 0xFF)
+    return i32(1000) if exponent == 0xFF else min(exponent, i32(253))
 
-    An infinite peak scales by 0, so that only infinite values, whose product is NaN, weigh anything.
-    """
-    exponent = float_bits(peak) >> 23
-    scale = f32(0) if exponent == 255 else bits_to_float(max(254 - exponent, 1) << 23)
-    return at_most(value * scale, f32(4))
+
+@helper
+def _two_to(power: i32) -> f32:
+    return bits_to_float(max(i32(power + 127), i32(0)) << 23)
+
+
+@helper
+def probability_scale(peak: f32) -> f32:
+    """A power of two, which scales exactly and keeps any row's sum within float32."""
+    return _two_to(127 - _octave(peak))
+
+
+@helper
+def _probability_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
+    """An infinite peak scales by 0. Only infinite values, which then give NaN, have weight."""
+    return at_most(value * probability_scale(peak), f32(4))
 
 
 @helper
 def _probability_rescale(old_peak: f32, new_peak: f32, sharpness: f32) -> f32:
-    if not old_peak > f32(0):
-        return f32(0)
-    old_weight = _probability_weight(old_peak, old_peak, sharpness)
-    return _probability_weight(old_peak, new_peak, sharpness) / old_weight
+    return _two_to(_octave(old_peak) - _octave(new_peak))
 
 
 @helper

@@ -52,7 +52,7 @@ class CpuPlace(Place):
             np.copyto(target, source, casting="unsafe")
 
     def fill_bytes(self, array: Native, byte: int) -> None:
-        array.view(UINT8).fill(byte)
+        array.reshape(-1).view(UINT8).fill(byte)
 
     def upload(self, array: np.ndarray) -> Native:
         return array

@@ -115,7 +115,8 @@ class CudaPlace(Place):
                 cupy.copyto(target, source, casting="unsafe")
 
     def fill_bytes(self, array: Native, byte: int) -> None:
-        checked(cu.cuMemsetD8Async(array.data.ptr, byte, array.nbytes, self.stream))
+        if array.size:
+            checked(cu.cuMemsetD8Async(array.data.ptr, byte, array.nbytes, self.stream))
 
     def upload(self, array: np.ndarray) -> Native:
         source, target = np.ascontiguousarray(array), self.empty(array.shape, array.dtype)
