@@ -1,0 +1,96 @@
+"""Stream a Llama-architecture model's answer to a prompt."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numbakern as nk
+
+try:
+    from checkpoints import load
+    from huggingface_hub.errors import HfHubHTTPError
+    from tokenizers.decoders import DecodeStream
+except ModuleNotFoundError as missing:
+    sys.exit(f'This example needs {missing.name}. In the checkout: pip install ".[examples]"')
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--prompt", default="What is the capital of France?", help="what to ask")
+    add(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a hub name, a folder or a .gguf file",
+    )
+    add(
+        "--qtype",
+        default="q8_0",
+        choices=("q8_0", "f16", "bf16", "f32"),
+        help="what to quantize floats to",
+    )
+    add("--device", default="cpu", choices=("cpu", "cuda"), help="where the model runs")
+    add("--max-tokens", type=int, default=256, help="the longest answer")
+    add("--temperature", type=float, default=0.7, help="0 is greedy")
+    add("--top-k", type=int, default=50, help="0 is off")
+    add("--top-p", type=float, default=0.9, help="1 is off")
+    add("--min-p", type=float, default=0.0, help="0 is off")
+    add("--seed", type=int, help="repeats an answer")
+    options = parser.parse_args()
+    if options.max_tokens < 1:
+        parser.error(f"--max-tokens is {options.max_tokens}; expected 1 or more")
+    return options
+
+
+def generate(model: Any, prompt: list[int], count: int, **settings: Any) -> Iterator[int]:
+    tokens = prompt
+    for step in range(count):
+        token = int(nk.sample(model.feed(tokens), offset=step, **settings))
+        if token < 0:
+            raise ValueError("the model's logits are all NaN; expected finite weights")
+        yield token
+        tokens = [token]
+
+
+def main() -> None:
+    options = parse_arguments()
+    settings = {
+        name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")
+    }
+    model, chat = load(options.model, options.qtype, options.device)
+    prompt = chat.encode(options.prompt)
+    room = model.config.context - len(prompt)
+    if not prompt or room < 1:
+        raise ValueError(
+            f"the prompt has {len(prompt)} tokens; expected 1 to {model.config.context - 1}"
+        )
+
+    # Compiling and repacking happen at first use, and are no part of the speeds below.
+    print("Preparing kernels (the first run compiles them) ...", file=sys.stderr)
+    list(generate(model, [0, 0], 2, **settings))
+    model.reset()
+
+    times, text = [time.perf_counter()], DecodeStream(skip_special_tokens=True)
+    for token in generate(model, prompt, min(options.max_tokens, room), **settings):
+        times.append(time.perf_counter())
+        if token in chat.stop_tokens:
+            break
+        print(text.step(chat.tokenizer, token) or "", end="", flush=True)
+    print(flush=True)
+    report = f"{len(prompt)} prompt tokens at {len(prompt) / (times[1] - times[0]):.1f} tokens per second"
+    if steps := len(times) - 2:
+        report += f"; {steps} more at {steps / (times[-1] - times[1]):.1f} tokens per second"
+    print(f"[{options.device}] {report}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (ValueError, OSError, HfHubHTTPError, nk.CudaUnavailableError) as error:
+        sys.exit(f"error: {error}")

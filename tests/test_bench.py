@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from bench import recorded
+from bench.harness import Case, Trial, WrongResultError, measure, require
+from tests.runtime.subprocesses import run_python
+
+H200 = "NVIDIA H200"
+
+
+def test_a_wrong_result_is_never_timed():
+    trial = Trial([], [], check=lambda: require(False, "it is wrong"))
+    case = Case(
+        "linear", "q4_k", 1, 1, timer=lambda calls: pytest.fail("it was timed"), trials=[trial]
+    )
+    with pytest.raises(WrongResultError, match="it is wrong"):
+        measure(case, "cpu", "a processor")
+
+
+def test_trials_are_averaged_and_set_against_the_fastest_recorded_peer():
+    timings = iter([{"ours": 2.0, "limit": 1.0}, {"ours": 8.0, "limit": 1.0}])
+    trials = [Trial([], [], check=lambda: None)] * 2
+    case = Case("sampling", "top_k=10", 1, 8000, lambda calls: next(timings), trials, ["top_k=10"])
+    result = measure(case, "cuda", H200)
+    assert (result.us, result.gb_per_s) == pytest.approx((4, 2))
+    assert (result.peer, result.peer_us, result.peer_is_recorded) == (
+        "FlashInfer 0.7.8 cake",
+        8.1,
+        True,
+    )
+
+
+def test_recorded_times_serve_only_their_own_card():
+    assert recorded.peer_times("cache", ["linearize", "lookup"], 100, H200) == {
+        "FBGEMM 1.6.0": 16.3 + 97.2
+    }
+    assert (
+        recorded.peer_times("cache", ["lookup", "pooled from cache"], 100, "NVIDIA H100 80GB HBM3")
+        == {}
+    )
+    assert recorded.peer_times("cache", ["lookup"], 100, "NVIDIA H100 PCIe") == {}
+
+
+def test_a_run_gives_a_table_and_json(device, tmp_path):
+    options = (
+        "--device",
+        device.name,
+        "--cases",
+        "from_logits",
+        "q4_k",
+        "--batches",
+        1,
+        "--seconds",
+        0,
+    )
+    printed = run_python("-m", "bench", *options, "--json", tmp_path / "results.json")
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert [result["case"] for result in results] == ["from_logits", "q4_k"]
+    for result in results:
+        (line,) = (line for line in printed.splitlines() if f"| {result['case']} " in line)
+        assert f" {result['us']:.1f} |" in line and f" {result['limit_us']:.1f} |" in line
