@@ -1,4 +1,4 @@
-"""Text to tokens and back: a model's tokenizer, its chat template and the tokens that end a turn."""
+"""Text to tokens and back: a tokenizer, a chat template and the tokens that end a turn."""
 
 from __future__ import annotations
 

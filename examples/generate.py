@@ -83,7 +83,8 @@ def main() -> None:
             break
         print(text.step(chat.tokenizer, token) or "", end="", flush=True)
     print(flush=True)
-    report = f"{len(prompt)} prompt tokens at {len(prompt) / (times[1] - times[0]):.1f} tokens per second"
+    reading = len(prompt) / (times[1] - times[0])
+    report = f"{len(prompt)} prompt tokens at {reading:.1f} tokens per second"
     if steps := len(times) - 2:
         report += f"; {steps} more at {steps / (times[-1] - times[1]):.1f} tokens per second"
     print(f"[{options.device}] {report}", file=sys.stderr)

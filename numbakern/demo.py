@@ -70,11 +70,11 @@ def _sampling(stage: Stage) -> Demo:
 
 
 def _linear(qtype: str, scales: int, stage: Stage) -> Demo:
-    """`scales` is the number of halves that open a block, which random bytes could make infinite."""
+    """`scales` halves open a block. Random bytes could make them infinite."""
     rows, columns, ggml_type = 14336, 4096, gguf.GGMLQuantizationType[qtype]
     weights, size = gguf.GGML_QUANT_SIZES[ggml_type]
     blocks = stage.rng.integers(0, 256, (rows, columns // weights, size), np.uint8)
-    blocks[..., : 2 * scales] = np.float16([1e-3] * scales).view(np.uint8)
+    blocks[..., : 2 * scales] = np.full(scales, 1e-3, np.float16).view(np.uint8)
     data, x = blocks.reshape(rows, -1), stage.rng.standard_normal(columns, np.float32)
     call = functools.partial(
         nk.quantized_linear, stage.put(x), nk.QuantizedMatrix(data, qtype).to(stage.device)

@@ -70,7 +70,7 @@ def begin_call(task: i64, state: State, request: Request, offsets: Integers, cou
         NOWHERE,
     )
     for number in range(bags + 1):
-        clamped, is_bad = clamp_offset(offsets, number, bags, request.count)
+        clamped, is_bad = clamp_offset(offsets, number, bags, request.positions)
         start = max(start, clamped)
         request.starts[number] = start
         if is_bad:
@@ -80,7 +80,7 @@ def begin_call(task: i64, state: State, request: Request, offsets: Integers, cou
 
 @helper
 def _positions(request: Request, task: i64) -> tuple[i64, i64]:
-    return task * _TASK, min((task + 1) * _TASK, request.count)
+    return task * _TASK, min((task + 1) * _TASK, request.positions)
 
 
 @helper
@@ -97,7 +97,7 @@ def _classify_all(request: Request, first: i64, end: i64, keys: Pointer[i64]) ->
 
 @CpuKernel
 def find_bad_index(task: i64, state: State, request: Request, keys: Pointer[i64]) -> None:
-    """keys: [count], scratch. A task owns a range of positions."""
+    """keys: [positions], scratch. A task owns a range of positions."""
     first, end = _positions(request, task)
     _classify_all(request, first, end, keys)
     for position in range(first, end):
@@ -117,7 +117,7 @@ def _prefetch_set(state: State, request: Request, keys: Pointer[i64], position: 
 
 @CpuKernel
 def find_hits(task: i64, state: State, request: Request, keys: Pointer[i64], counts: i32) -> None:
-    """keys: [count], written. A task owns a range of positions. Tags are only read."""
+    """keys: [positions], written. A task owns a range of positions. Tags are only read."""
     first, end = _positions(request, task)
     _classify_all(request, first, end, keys)
     now, hits, misses, bad = u32(state.counters[CLOCK]), 0, 0, 0
@@ -196,11 +196,13 @@ def begin(place: Place, state: State, request: Request, offsets: Integers, count
 
 
 def check_indices(place: Place, state: State, request: Request, scratch: list[Any]) -> None:
-    find_bad_index.launch(-(-request.count // _TASK), 2 * request.count, state, request, *scratch)
+    find_bad_index.launch(
+        -(-request.positions // _TASK), 2 * request.positions, state, request, *scratch
+    )
 
 
 def admit(place: Place, state: State, request: Request, scratch: list[Any], counts: bool) -> None:
-    tasks, nanoseconds = -(-request.count // _TASK), 10 * request.count
+    tasks, nanoseconds = -(-request.positions // _TASK), 10 * request.positions
     find_hits.launch(tasks, nanoseconds, state, request, *scratch, int(counts))
     if state.counters[HAS_MISSES]:
         claim_ways.launch(tasks, nanoseconds, state, request, *scratch)

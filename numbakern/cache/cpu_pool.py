@@ -115,7 +115,8 @@ def pool_bags(
             for position in range(first, end):
                 # A row of the next feature gets a wrong address here, which a prefetch forgives.
                 prefetch_bytes(
-                    row_at(state, request, feature, min(position + _AHEAD, request.count - 1)), size
+                    row_at(state, request, feature, min(position + _AHEAD, request.positions - 1)),
+                    size,
                 )
                 row = row_at(state, request, feature, position)
                 if address_of(row):
@@ -128,6 +129,6 @@ def pool_bags(
 def pool(
     place: Place, state: State, request: Request, pooling: Pooling, bags: int, widest: int
 ) -> None:
-    task_bags = max(_TASK_ROWS * bags // (request.count + bags), 1)
-    nanoseconds = (request.count + bags) * (10 + widest / 8)
+    task_bags = max(_TASK_ROWS * bags // (request.positions + bags), 1)
+    nanoseconds = (request.positions + bags) * (10 + widest / 8)
     pool_bags.launch(-(-bags // task_bags), nanoseconds, state, request, pooling, bags, task_bags)

@@ -86,9 +86,11 @@ _team_tags = local_array(u32, 4 * _TEAM)
 class Misses(NamedTuple):
     """One call's scratch."""
 
-    keys: Pointer[i64]  # [count], at missing positions
-    ranks: Pointer[i32]  # [count] the order in its bucket of a position that fills a slot, or -1
-    jobs: Pointer[i32]  # [count] those positions, by bucket
+    keys: Pointer[i64]  # [positions], at missing positions
+    ranks: Pointer[
+        i32
+    ]  # [positions] the order in its bucket of a position that fills a slot, or -1
+    jobs: Pointer[i32]  # [positions] those positions, by bucket
     bucket_sizes: Pointer[i32]  # [_BUCKETS], and then their sum
 
 
@@ -106,7 +108,7 @@ def begin_call(state: State, request: Request, offsets: Integers, counts: i32) -
         )
     bad, first_bad = 0, NOWHERE
     for number in range(thread, bags + 1, _OFFSET_THREADS):
-        request.starts[number], is_bad = clamp_offset(offsets, number, bags, request.count)
+        request.starts[number], is_bad = clamp_offset(offsets, number, bags, request.positions)
         if is_bad:
             bad, first_bad = bad + 1, min(first_bad, number)
     if block_total(bad, _OFFSET_THREADS // WARP) == 0:
@@ -128,7 +130,7 @@ def begin_call(state: State, request: Request, offsets: Integers, counts: i32) -
 def find_bad_index(state: State, request: Request) -> None:
     """A thread owns a position at a time."""
     wait_for_inputs()
-    for position in range(grid_thread(), request.count, grid_size()):
+    for position in range(grid_thread(), request.positions, grid_size()):
         if classify(request, feature_at(request, position), position)[0] == BAD:
             atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
 
@@ -164,8 +166,8 @@ def find_hits(state: State, request: Request, misses: Misses, counts: i32) -> No
     for bucket in range(grid_thread(), _BUCKETS + 1, grid_size()):
         misses.bucket_sizes[bucket] = 0
     now, hit, missed, bad = u32(state.counters[CLOCK]), 0, 0, 0
-    for block_start in range(block_number() * _THREADS, request.count, grid_size()):
-        position = min(block_start + thread_number(), request.count - 1)
+    for block_start in range(block_number() * _THREADS, request.positions, grid_size()):
+        position = min(block_start + thread_number(), request.positions - 1)
         location, key = classify(request, feature_at(request, position), position)
         first, tag = home_of(key, state.sets) if location == MISSING else (i32(-1), u32(0))
         way = _search_sets(state, first, tag) if state.sets else i32(-1)
@@ -194,7 +196,7 @@ def claim_ways(state: State, request: Request, misses: Misses) -> None:
     """A thread owns a position at a time. Tags are shared, and changed atomically."""
     wait_for_inputs()
     if state.counters[HAS_MISSES]:
-        for position in range(grid_thread(), request.count, grid_size()):
+        for position in range(grid_thread(), request.positions, grid_size()):
             if request.locations[position] == MISSING:
                 claim(state, misses.keys[position], u32(state.counters[CLOCK]))
 
@@ -209,7 +211,7 @@ def settle_ways(state: State, request: Request, misses: Misses) -> None:
     """A thread owns a position at a time. A slot belongs to the one that settles it first."""
     wait_for_inputs()
     if state.counters[HAS_MISSES]:
-        for position in range(grid_thread(), request.count, grid_size()):
+        for position in range(grid_thread(), request.positions, grid_size()):
             rank = i32(-1)
             if request.locations[position] == MISSING:
                 slot, must_fill = settle(state, misses.keys[position], u32(state.counters[CLOCK]))
@@ -237,7 +239,7 @@ def order_jobs(state: State, request: Request, misses: Misses) -> None:
         misses.bucket_sizes[_BUCKETS] = jobs
         state.counters[ROWS_FETCHED] += jobs
     sync_block()
-    for position in range(grid_thread(), request.count, grid_size()):
+    for position in range(grid_thread(), request.positions, grid_size()):
         if misses.ranks[position] >= 0:
             start = _bucket_starts()[_bucket_of(state, misses.keys[position])]
             misses.jobs[start + misses.ranks[position]] = position
@@ -266,16 +268,16 @@ def begin(place: Any, state: State, request: Request, offsets: Integers, counts:
 
 
 def check_indices(place: Any, state: State, request: Request, scratch: list[Any]) -> None:
-    find_bad_index.launch(place, place.gpu.blocks_for(request.count, _THREADS), state, request)
+    find_bad_index.launch(place, place.gpu.blocks_for(request.positions, _THREADS), state, request)
 
 
 def admit(place: Any, state: State, request: Request, scratch: list[Any], counts: bool) -> None:
-    misses, blocks = Misses(*scratch), place.gpu.blocks_for(request.count, _THREADS)
+    misses, blocks = Misses(*scratch), place.gpu.blocks_for(request.positions, _THREADS)
     find_hits.launch(place, blocks, state, request, misses, int(counts))
     if state.sets:
         for kernel in (claim_ways, settle_ways, order_jobs):
             kernel.launch(place, blocks, state, request, misses)
-        pieces = request.count * state.slot_bytes // ROW_ALIGNMENT
+        pieces = request.positions * state.slot_bytes // ROW_ALIGNMENT
         fetch_rows.launch(place, place.gpu.blocks_for(pieces, _THREADS), state, request, misses)
 
 

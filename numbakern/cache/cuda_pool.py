@@ -87,7 +87,7 @@ def _rows_adder(bits: int) -> Callable[..., Any]:
     def add_rows(
         address: i64, weight: f32, count: i32, team: i32, teams: i32, quad: i32, sums: Pointer[f32]
     ) -> None:
-        """Lane i brings the address and weight of row i, of `count`. Teams take the rows in turn."""
+        """Lane i brings row i's address and weight, up to `count`. Teams take rows in turn."""
         words, first = some_words(), i32(0)
         while first < count:
             present = u32(0)

@@ -152,7 +152,7 @@ class EmbeddingCache:
             return output.deliver()
 
     def prefetch(self, indices: Array, offsets: Array) -> None:
-        """Fetch the rows of a later `lookup`. Of the statistics, only `rows_fetched` counts this."""
+        """Fetch the rows of a later `lookup`. In the statistics, only `rows_fetched` counts."""
         with self._place(indices, offsets) as place:
             bags = self._read_bags(place, indices, offsets)
             with self._storage.turn(place):

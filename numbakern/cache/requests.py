@@ -30,17 +30,17 @@ NOWHERE = 2**62
 
 class Request(NamedTuple):
     features: Pointer[i64]  # [feature_count, FIELDS]
-    indices: Integers  # [count]
+    indices: Integers  # [positions]
     starts: Pointer[i64]  # [feature_count * batch + 1] the offsets, repaired
-    locations: Pointer[i32]  # [count]
-    count: i64
+    locations: Pointer[i32]  # [positions]
+    positions: i64
     feature_count: i64
     batch: i64
 
 
 class Pooling(NamedTuple):
-    weights: Pointer[f32]  # [count], if not null
-    out: Floats  # [batch, columns], or [count, columns] without pooling
+    weights: Pointer[f32]  # [positions], if not null
+    out: Floats  # [batch, columns], or [positions, columns] without pooling
     columns: i64
     mode: i32
 

@@ -17,7 +17,7 @@ BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4, "int2": 2}
 HEADER_BYTES = 4
 #: Rows in the cache, and all rows that a GPU reads, are padded to a multiple of this.
 ROW_ALIGNMENT = 16
-_FLOATS = {32: np.dtype("<f4"), 16: np.dtype("<f2")}
+_FLOATS: dict[int, np.dtype] = {32: np.dtype("<f4"), 16: np.dtype("<f2")}
 
 
 def check_row_type(row_type: Any) -> str:

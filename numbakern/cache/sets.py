@@ -104,7 +104,7 @@ def claim(state: State, key: i64, now: u32) -> None:
 
 @helper
 def settle(state: State, key: i64, now: u32) -> tuple[i32, bool]:
-    """The slot that the key won, or -1; and whether this caller, of all with that key, must fill it."""
+    """The slot that the key won, or -1; and whether this caller is the one to fill it."""
     first, tag = home_of(key, state.sets)
     found = i32(-1)
     for way in unroll(WAYS):

@@ -57,9 +57,9 @@ class Storage:
 
     def __del__(self) -> None:
         """Queued kernels may still be reading the tables, which are about to be unpinned."""
-        if getattr(self, "_fence", None) is not None:
+        if fence := getattr(self, "_fence", None):
             with contextlib.suppress(Exception):  # the driver may be shutting down
-                self._fence.wait()
+                fence.wait()
 
     @contextlib.contextmanager
     def turn(self, place: Any) -> Iterator[None]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numbakern.linear.format import GROUP
 from numbakern.linear.matrix import BACKENDS, QuantizedMatrix, format_in, home_of, tiles_of
 from numbakern.linear.records import SET_SIZES, Records, record_words
 from numbakern.runtime.checks import check_dtype, check_shape, parse_dtype
@@ -54,7 +53,7 @@ def quantized_linear(
 
         rounds = format_.codes is not None and not precise
         size = SET_SIZES[tokens > 1]
-        groups = tiles.units * format_.unit_weights // GROUP
+        groups = tiles.units * format_.unit_groups
         set_bytes = 4 * size * groups * record_words(rounds)
         sets = (
             min(-(-tokens // size), _MOST_SCRATCH_BYTES // (set_bytes or 1), _MOST_RESULTS // rows)

@@ -25,6 +25,7 @@ from numbakern.runtime.cpu.simd import (
     FloatVec,
     Vec,
     WordVec,
+    finish,
     largest,
     load,
     prefetch,
@@ -56,7 +57,9 @@ from numbakern.runtime.place import Place
 from numbakern.runtime.unrolling import unroll
 
 #: How far ahead of the weights in use to prefetch, in bytes.
-_AHEAD = 2048
+_AHEAD = 1024
+#: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
+_STREAMS = 4
 #: A task's weights stay in L2 from one set of tokens to the next.
 _TASK_BYTES = 256 << 10
 
@@ -89,98 +92,175 @@ def make_records(token: i64, x: Floats, columns: i64, records: Records) -> None:
         record[SUM] = code_sum
 
 
-def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
-    codes = format_.codes
-    quad, scale_of, offset_of = codes.quad, codes.scale, codes.offset or no_offset
-    dot, has_offset = byte_dot(GROUP_QUADS, codes.lowest, codes.highest), bool(codes.offset)
+def _prefetcher(format_: Format) -> Callable[..., Any]:
+    """Make ``fetch_ahead(unit, group)``. A whole unit's lines in one burst would stall the core."""
+    lines, groups = -(-4 * format_.unit_words * TILE_ROWS // LINE), format_.unit_groups
 
     @helper
-    def add_group(unit: Any, group: i64, inputs: Pointer[u32], totals: Any) -> None:
-        words = _group_codes()
-        for number in unroll(GROUP_QUADS):
-            words[number] = quad(unit, group * GROUP_QUADS + number)
-        scale, offset = scale_of(unit, group), offset_of(unit, group)
-        for token in unroll(set_size):
-            record = inputs + token * ROUNDED_WORDS
-            part = to_float(dot(words, record, record[SUM])) * scale
-            totals[token] = fma(part, cast(record, f32)[SCALE], totals[token])
-            if has_offset:
-                totals[token] = fma(offset, cast(record, f32)[SCALED_SUM], totals[token])
+    def fetch_ahead(unit: Pointer[Any], group: i64) -> None:
+        for step in unroll(-(-lines // groups)):
+            line = group * lines // groups + step
+            if line < (group + 1) * lines // groups:
+                prefetch(cast(unit, u8) + (_AHEAD + line * LINE))
 
-    return add_group
+    return fetch_ahead
+
+
+def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
+    codes, fetch_ahead = format_.codes, _prefetcher(format_)
+    quad, scale, offset = codes.quad, codes.scale, codes.offset
+    group_scale, group_offset, has_offset = (
+        codes.group_scale,
+        codes.group_offset,
+        offset is not no_offset,
+    )
+    blocks, block_groups = (
+        format_.unit_weights // format_.block_weights,
+        format_.block_weights // GROUP,
+    )
+    dot, one_set = (
+        byte_dot(GROUP_QUADS, codes.lowest, codes.highest),
+        local_array(FloatVec, set_size),
+    )
+    for_each_group = local_array(WordVec, block_groups)
+
+    @helper
+    def add_block(
+        unit: Pointer[Any], block: i64, inputs: Pointer[u32], totals: Pointer[Any]
+    ) -> None:
+        words, scales, parts, first = (
+            _group_codes(),
+            for_each_group(),
+            one_set(),
+            block * block_groups,
+        )
+        for token in unroll(set_size * has_offset):
+            part = splat(FloatVec, -0.0)
+            for group in unroll(block_groups):
+                record = cast(inputs, f32) + ((first + group) * set_size + token) * ROUNDED_WORDS
+                part = fma(to_float(group_offset(unit, first + group)), record[SCALED_SUM], part)
+            totals[token] = fma(offset(unit, block), part, totals[token])
+            finish(totals[token])
+        for group in unroll(block_groups):  # together, since groups share most of this work
+            scales[group] = splat(WordVec, group_scale(unit, first + group))
+        for token in unroll(set_size):
+            parts[token] = splat(FloatVec, -0.0)
+        for group in unroll(block_groups):
+            fetch_ahead(unit, first + group)
+            for number in unroll(GROUP_QUADS):
+                words[number] = quad(unit, (first + group) * GROUP_QUADS + number)
+            for token in unroll(set_size):
+                shared = inputs + ((first + group) * set_size + token) * ROUNDED_WORDS
+                products = to_float(dot(words, shared, shared[SUM], scales[group]))
+                parts[token] = fma(products, cast(shared, f32)[SCALE], parts[token])
+                finish(parts[token])
+        for token in unroll(set_size):
+            totals[token] = fma(scale(unit, block), parts[token], totals[token])
+
+    @helper
+    def add_unit(unit: Pointer[Any], inputs: Pointer[u32], totals: Pointer[Any]) -> None:
+        for block in unroll(blocks):
+            add_block(unit, block, inputs, totals)
+
+    return add_unit
 
 
 def _precise_adder(format_: Format, set_size: int) -> Callable[..., Any]:
-    weights, one_set = format_.weights, local_array(FloatVec, set_size)
+    """Make ``add_unit(unit, inputs, totals)``, for records of floats."""
+    weights, groups, fetch_ahead = format_.weights, format_.unit_groups, _prefetcher(format_)
+    one_set = local_array(FloatVec, set_size)
 
     @helper
-    def add_group(unit: Any, group: i64, inputs: Pointer[u32], totals: Any) -> None:
+    def add_unit(unit: Pointer[Any], inputs: Pointer[u32], totals: Pointer[Any]) -> None:
         parts = one_set()  # short sums keep the rounding error down
-        for token in unroll(set_size):
-            parts[token] = splat(FloatVec, 0)
-        for number in unroll(GROUP_QUADS):
-            a, b, c, d = weights(unit, group * GROUP_QUADS + number)
+        for group in range(groups):  # unrolled, this would take many seconds to compile
+            fetch_ahead(unit, group)
             for token in unroll(set_size):
-                x = cast(inputs, f32) + (token * GROUP + number * QUAD)
-                parts[token] = fma(a, x[0], fma(b, x[1], fma(c, x[2], fma(d, x[3], parts[token]))))
-        for token in unroll(set_size):
-            totals[token] += parts[token]
+                parts[token] = splat(FloatVec, 0)
+            for number in unroll(GROUP_QUADS):
+                a, b, c, d = weights(unit, group * GROUP_QUADS + number)
+                for token in unroll(set_size):
+                    x = cast(inputs, f32) + ((group * set_size + token) * GROUP + number * QUAD)
+                    parts[token] = fma(
+                        a, x[0], fma(b, x[1], fma(c, x[2], fma(d, x[3], parts[token])))
+                    )
+            for token in unroll(set_size):
+                totals[token] += parts[token]
 
-    return add_group
+    return add_unit
 
 
 @variants_from(PRODUCTS)
 def multiplier(format_: Format, rounds: bool, set_size: int) -> CpuKernel:
-    add_group = (_rounded_adder if rounds else _precise_adder)(format_, set_size)
-    unit_words, groups = format_.unit_words, format_.unit_weights // GROUP
-    set_words, one_set = set_size * record_words(rounds), local_array(FloatVec, set_size)
-    group_lines = -(-unit_words * 4 * TILE_ROWS // (groups * LINE))
-    # Unrolling turns a format's shifts into constants, but the precise form of a large unit would
-    # then take many seconds to compile.
-    unrolled = groups if rounds else 1
+    add_unit = (_rounded_adder if rounds else _precise_adder)(format_, set_size)
+    unit_words, unit_records = (
+        format_.unit_words,
+        format_.unit_groups * set_size * record_words(rounds),
+    )
+    one_set, set_for_each_stream = (
+        local_array(FloatVec, set_size),
+        local_array(FloatVec, _STREAMS * set_size),
+    )
+
+    @helper
+    def add_to_sums(unit: Pointer[Any], inputs: Pointer[u32], sums: Pointer[Any]) -> None:
+        totals = one_set()  # in registers, which `sums` cannot be
+        for token in unroll(set_size):
+            totals[token] = sums[token]
+        add_unit(unit, inputs, totals)
+        for token in unroll(set_size):
+            sums[token] = totals[token]
 
     @CpuKernel
     def multiply(
-        task: i64, tiles: Tiles, task_tiles: i64, records: Records, bias: Floats, out: Floats
+        task: i64, tiles: Tiles, run: i64, records: Records, bias: Floats, out: Floats
     ) -> None:
-        """out: [tokens, rows]. A task owns `task_tiles` tiles, and a lane owns a row."""
-        totals, end = one_set(), min((task + 1) * task_tiles * TILE_ROWS, tiles.rows)
+        """out: [tokens, rows]. A task owns `_STREAMS` runs of `run` rows, and a lane owns a row."""
+        sums, row_words, start = (
+            set_for_each_stream(),
+            tiles.units * unit_words,
+            task * _STREAMS * run,
+        )
         for first_token in range(0, records.tokens, set_size):
-            for first_row in range(task * task_tiles * TILE_ROWS, end, TILE_ROWS):
-                unit = cast(tiles.words + first_row * tiles.units * unit_words, WordVec)
-                inputs = record_of(records, first_token, 0)
-                for token in unroll(set_size):
-                    totals[token] = splat(FloatVec, 0)
-                for _ in range(tiles.units):
-                    for first_group in range(0, groups, unrolled):
-                        for step in unroll(unrolled):
-                            group = first_group + step
-                            for line in unroll(group_lines):
-                                prefetch(
-                                    cast(unit, u8) + (_AHEAD + (group * group_lines + line) * LINE)
-                                )
-                            add_group(unit, group, inputs + group * set_words, totals)
-                    unit, inputs = unit + unit_words, inputs + groups * set_words
-                for token in unroll(set_size):
-                    if first_token + token < records.tokens:
-                        start = (first_token + token) * tiles.rows
-                        _write_rows(totals[token], first_row, end, bias, out, start)
+            inputs, tokens = (
+                record_of(records, first_token, 0),
+                min(records.tokens - first_token, set_size),
+            )
+            for first_row in range(start, start + run, TILE_ROWS):
+                streams = min((tiles.rows - first_row + run - 1) // run, _STREAMS)
+                for at in unroll(_STREAMS * set_size):
+                    sums[at] = splat(FloatVec, 0)
+                for unit in range(tiles.units):
+                    for stream in range(streams):
+                        tile = cast(tiles.words + (first_row + stream * run) * row_words, WordVec)
+                        add_to_sums(
+                            tile + unit * unit_words,
+                            inputs + unit * unit_records,
+                            sums + stream * set_size,
+                        )
+                for stream in range(streams):
+                    for token in range(tokens):
+                        results = cast(sums + (stream * set_size + token), f32)
+                        _write_rows(
+                            results,
+                            first_row + stream * run,
+                            tiles.rows,
+                            bias,
+                            out,
+                            first_token + token,
+                        )
 
     return multiply
 
 
-_one_tile = local_array(f32, TILE_ROWS)
-
-
 @helper
 def _write_rows(
-    totals: Any, first_row: i64, end: i64, bias: Floats, out: Floats, start: i64
+    results: Pointer[f32], first_row: i64, rows: i64, bias: Floats, out: Floats, token: i64
 ) -> None:
-    results = _one_tile()
-    store(results, totals)
-    for row in range(first_row, min(first_row + TILE_ROWS, end)):
+    for row in range(first_row, min(first_row + TILE_ROWS, rows)):
         shift = read_float(bias, row) if address_of(bias.data) else f32(0)
-        write_float(out, start + row, results[row - first_row] + shift)
+        write_float(out, token * rows + row, results[row - first_row] + shift)
 
 
 def multiply(
@@ -197,7 +277,8 @@ def multiply(
     make_records.launch(padded, padded * tiles.columns // 2, x, tiles.columns, records)
     count = -(-tiles.rows // TILE_ROWS)
     tile_bytes = TILE_ROWS * tiles.units * format_.unit_bytes
-    task_tiles = max(min(_TASK_BYTES // max(tile_bytes, 1), count // (4 * get_num_threads())), 1)
+    task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), count // (4 * get_num_threads()))
+    run = max(task_tiles // _STREAMS, 1) * TILE_ROWS
     kernel = multiplier(format_, bool(records.rounds), records.set_size)
     nanoseconds = padded * count * tile_bytes / 16
-    kernel.launch(-(-count // task_tiles), nanoseconds, tiles, task_tiles, records, bias, out)
+    kernel.launch(-(-tiles.rows // (_STREAMS * run)), nanoseconds, tiles, run, records, bias, out)

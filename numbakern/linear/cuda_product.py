@@ -74,7 +74,7 @@ _WARPS_PER_PROCESSOR = 20
 #: Weights fetched into L2 while the records are still being made.
 _HEAD_START_BYTES = 8 << 20
 
-_one_quad = local_array(f32, QUAD)
+_one_quad, _one_set = local_array(f32, QUAD), local_array(f32, max(SET_SIZES))
 _partials = shared_array(f32, _MOST_WARPS * max(SET_SIZES) * TILE_ROWS)
 
 
@@ -108,46 +108,70 @@ def make_records(x: Floats, columns: i64, records: Records, token_blocks: i32) -
 
 
 def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
     codes = format_.codes
-    quad, scale_of, offset_of = codes.quad, codes.scale, codes.offset or no_offset
-    has_offset = bool(codes.offset)
+    quad, scale, offset = codes.quad, codes.scale, codes.offset
+    group_scale, group_offset, has_offset = (
+        codes.group_scale,
+        codes.group_offset,
+        offset is not no_offset,
+    )
+    blocks, block_groups = (
+        format_.unit_weights // format_.block_weights,
+        format_.block_weights // GROUP,
+    )
 
     @helper
-    def add_group(
-        unit: Pointer[u32], group: i64, inputs: Pointer[u32], totals: Pointer[f32]
-    ) -> None:
-        scale, offset = scale_of(unit, group), offset_of(unit, group)
-        for token in unroll(set_size):
-            record, dot = inputs + token * ROUNDED_WORDS, i32(0)
-            for half in unroll(2):
-                x = load_4_words(record + 4 * half)
-                for i in unroll(4):
-                    dot = dp4a(quad(unit, group * GROUP_QUADS + 4 * half + i), x[i], dot)
-            x_scale, x_sum = load_2_words(record + SCALE)
-            totals[token] = fma(to_float(dot) * scale, word_to_float(x_scale), totals[token])
-            if has_offset:
-                totals[token] = fma(offset, word_to_float(x_sum), totals[token])
+    def dot(unit: Pointer[u32], group: i64, record: Pointer[u32]) -> i32:
+        total = i32(0)
+        for half in unroll(2):
+            x = load_4_words(record + 4 * half)
+            for i in unroll(4):
+                total = dp4a(quad(unit, group * GROUP_QUADS + 4 * half + i), x[i], total)
+        return total
 
-    return add_group
+    @helper
+    def add_unit(unit: Pointer[u32], inputs: Pointer[u32], totals: Pointer[f32]) -> None:
+        scaled, shifted = _one_set(), _one_set()
+        for block in unroll(blocks):
+            for token in unroll(set_size):
+                scaled[token] = shifted[token] = f32(0)
+            for in_block in unroll(block_groups):
+                group = block * block_groups + in_block
+                for token in unroll(set_size):
+                    record = inputs + (group * set_size + token) * ROUNDED_WORDS
+                    x_scale, x_sum = load_2_words(record + SCALE)
+                    products = to_float(dot(unit, group, record) * group_scale(unit, group))
+                    scaled[token] = fma(products, word_to_float(x_scale), scaled[token])
+                    shift = to_float(group_offset(unit, group))
+                    shifted[token] = fma(shift, word_to_float(x_sum), shifted[token])
+            for token in unroll(set_size):
+                totals[token] = fma(scale(unit, block), scaled[token], totals[token])
+                if has_offset:
+                    totals[token] = fma(offset(unit, block), shifted[token], totals[token])
+
+    return add_unit
 
 
 def _precise_adder(format_: Format, set_size: int) -> Callable[..., Any]:
-    weights = format_.weights
+    """Make ``add_unit(unit, inputs, totals)``, for records of floats."""
+    weights, groups = format_.weights, format_.unit_groups
 
     @helper
-    def add_group(
-        unit: Pointer[u32], group: i64, inputs: Pointer[u32], totals: Pointer[f32]
-    ) -> None:
-        for token in unroll(set_size):
-            part = f32(0)  # short sums keep the rounding error down
-            for number in unroll(GROUP_QUADS):
-                quad = weights(unit, group * GROUP_QUADS + number)
-                x = load_4_words(inputs + (token * GROUP + number * QUAD))
-                for i in unroll(QUAD):
-                    part = fma(quad[i], word_to_float(x[i]), part)
-            totals[token] += part
+    def add_unit(unit: Pointer[u32], inputs: Pointer[u32], totals: Pointer[f32]) -> None:
+        for group in unroll(groups):
+            for token in unroll(set_size):
+                record, part = inputs + (group * set_size + token) * GROUP, f32(0)
+                for number in unroll(GROUP_QUADS):
+                    quad, x = (
+                        weights(unit, group * GROUP_QUADS + number),
+                        load_4_words(record + number * QUAD),
+                    )
+                    for i in unroll(QUAD):
+                        part = fma(quad[i], word_to_float(x[i]), part)
+                totals[token] += part  # short sums keep the rounding error down
 
-    return add_group
+    return add_unit
 
 
 def _units_at_once(format_: Format) -> int:
@@ -156,14 +180,14 @@ def _units_at_once(format_: Format) -> int:
 
 @variants_from(PRODUCTS)
 def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
-    add_group = (_rounded_adder if rounds else _precise_adder)(format_, set_size)
+    add_unit = (_rounded_adder if rounds else _precise_adder)(format_, set_size)
     unit_words, groups, at_once = (
         format_.unit_words,
-        format_.unit_weights // GROUP,
+        format_.unit_groups,
         _units_at_once(format_),
     )
     set_words, pieces = set_size * record_words(rounds), unit_words // PIECE
-    some_units, one_set = local_array(u32, at_once * unit_words), local_array(f32, set_size)
+    some_units = local_array(u32, at_once * unit_words)
 
     @helper
     def load_unit(source: Pointer[u32], row: i32, words: Pointer[u32]) -> None:
@@ -190,7 +214,7 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
         if thread_number() == 0 and head_start:
             prefetch_span(cast(source, u8), head_start)
         row, stride = i32(thread_number() & TILE_ROWS - 1), i32(block_size() // TILE_ROWS)
-        inputs, words, totals = record_of(records, first_token, 0), some_units(), one_set()
+        inputs, words, totals = record_of(records, first_token, 0), some_units(), _one_set()
         for token in unroll(set_size):
             totals[token] = f32(0)
         wait_for_inputs()
@@ -201,9 +225,7 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
                 load_unit(source + clamped * unit_words * TILE_ROWS, row, words + step * unit_words)
             for step in unroll(at_once):
                 if step == 0 or unit < tiles.units:
-                    for group in unroll(groups):
-                        record = inputs + (unit * groups + group) * set_words
-                        add_group(words + step * unit_words, group, record, totals)
+                    add_unit(words + step * unit_words, inputs + unit * groups * set_words, totals)
                 unit += stride
         for token in unroll(set_size):
             part = warp_sum(totals[token], TILE_ROWS, WARP)

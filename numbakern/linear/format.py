@@ -1,7 +1,7 @@
 """What a kernel needs to know of a weight format.
 
-Kernels decode a *unit*: one block of 256 weights, two blocks of 32, or 32 plain floats. They hand it
-to the format as `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word on the
+Kernels decode a *unit*: one block of 256 weights, two blocks of 32, or 32 plain floats. They hand
+it to the format as `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word on the
 GPU, and a vector of several rows' words on the CPU, so one description serves both.
 
 A unit holds the bytes of ggml's blocks in their order, with one exception. A block may open with
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from numbakern.runtime.language import Lanes, f32, fma, helper, i64, to_float
+from numbakern.runtime.language import Lanes, f32, fma, helper, i32, i64, to_float
 
 #: The weights that share a scale, and the activations that do.
 GROUP = 32
@@ -22,18 +22,34 @@ QUAD = 4
 GROUP_QUADS = GROUP // QUAD
 
 
+@helper
+def _one(unit: Any, group: i64) -> i32:
+    return i32(1)
+
+
+@helper
+def no_offset(unit: Any, block: i64) -> f32:
+    """Negative zero is what leaves every product as it is."""
+    return f32(-0.0)
+
+
 @dataclass(frozen=True)
 class Codes:
-    """Weights of the form ``scale * code + offset``."""
+    """Weights of the form ``scale * group_scale * code + offset * group_offset``.
+
+    Blocks, groups and quads are numbered from the start of the unit.
+    """
 
     #: ``quad(unit, number)`` is a word with the codes of weights ``4 * number`` on, a byte each.
     quad: Callable[..., Any]
-    #: ``scale(unit, group)`` is the scale of weights ``32 * group`` on.
-    scale: Callable[..., Any]
-    #: ``offset(unit, group)``, likewise, in a format that has offsets.
-    offset: Callable[..., Any] | None
     lowest: int
     highest: int
+    #: ``scale(unit, block)`` and ``offset(unit, block)`` are floats.
+    scale: Callable[..., Any]
+    offset: Callable[..., Any] = no_offset
+    #: ``group_scale(unit, group)`` and ``group_offset(unit, group)`` are integers that fit a byte.
+    group_scale: Callable[..., Any] = _one
+    group_offset: Callable[..., Any] = _one
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +72,10 @@ class Format:
         return {1: GROUP, GROUP: 2 * GROUP}.get(self.block_weights, self.block_weights)
 
     @functools.cached_property
+    def unit_groups(self) -> int:
+        return self.unit_weights // GROUP
+
+    @functools.cached_property
     def unit_bytes(self) -> int:
         return self.unit_weights // self.block_weights * self.block_bytes
 
@@ -66,17 +86,12 @@ class Format:
     @functools.cached_property
     def weights(self) -> Callable[..., Any]:
         """``weights(unit, number)`` gives weights ``4 * number`` on, as four floats."""
-        return self.floats or _weights_from(self.codes)
+        return self.floats or _weights_from(self.codes, self.block_weights // GROUP)
 
 
-@helper
-def no_offset(unit: Any, group: i64) -> float:
-    """Negative zero is what leaves every product as it is."""
-    return f32(-0.0)
-
-
-def _weights_from(codes: Any) -> Callable[..., Any]:
-    quad, scale_of, offset_of = codes.quad, codes.scale, codes.offset or no_offset
+def _weights_from(codes: Any, block_groups: int) -> Callable[..., Any]:
+    quad, scale_of, offset_of = codes.quad, codes.scale, codes.offset
+    group_scale, group_offset = codes.group_scale, codes.group_offset
     sign = 0x80 if codes.lowest < 0 else 0
 
     @helper
@@ -86,7 +101,8 @@ def _weights_from(codes: Any) -> Callable[..., Any]:
     @helper
     def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
         word, group = quad(unit, number), number >> 3
-        scale, offset = scale_of(unit, group), offset_of(unit, group)
+        scale = scale_of(unit, group // block_groups) * to_float(group_scale(unit, group))
+        offset = offset_of(unit, group // block_groups) * to_float(group_offset(unit, group))
         return (
             fma(scale, code(word, 0), offset),
             fma(scale, code(word, 1), offset),

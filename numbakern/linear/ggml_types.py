@@ -2,6 +2,7 @@
 
 import enum
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.format import Codes, Format
@@ -12,7 +13,6 @@ from numbakern.runtime.language import (
     half_to_float,
     helper,
     i64,
-    to_float,
     word_to_float,
 )
 
@@ -56,14 +56,14 @@ def _q8_0_quad(unit: Any, number: i64) -> Lanes:
 
 
 @helper
-def _q8_0_scale(unit: Any, group: i64) -> Lanes:
-    return half_to_float(unit[16] >> 16 * group)
+def _q8_0_scale(unit: Any, block: i64) -> Lanes:
+    return half_to_float(unit[16] >> 16 * block)
 
 
-Q8_0 = Format("q8_0", 8, 32, 34, lead=2, codes=Codes(_q8_0_quad, _q8_0_scale, None, -128, 127))
+Q8_0 = Format("q8_0", 8, 32, 34, lead=2, codes=Codes(_q8_0_quad, -128, 127, _q8_0_scale))
 
 
-# Q4_K. Word 0 holds two halves, which multiply the groups' 6-bit scales and offsets in words 1 to 3.
+# Q4_K. Word 0 holds the scale and the offset, as halves, and words 1 to 3 the groups' 6-bit ones.
 # From word 4, each eight words hold an even group in their low nibbles and the next in their high.
 
 
@@ -73,24 +73,29 @@ def _q4_k_quad(unit: Any, number: i64) -> Lanes:
 
 
 @helper
-def _six_bits(unit: Any, group: i64, which: i64) -> Lanes:
-    """A group's scale (`which` is 0) or offset (1). Four are unpacked at once, and then shared."""
-    early, nibbles = unit[1 + which], unit[3] >> 4 * which
-    four = early & 0x3F3F3F3F if group < 4 else nibbles & 0x0F0F0F0F | early >> 2 & 0x30303030
-    return to_float(four >> 8 * (group & 3) & 0xFF)
+def _q4_k_scale(unit: Any, block: i64) -> Lanes:
+    return half_to_float(unit[0])
 
 
 @helper
-def _q4_k_scale(unit: Any, group: i64) -> Lanes:
-    return half_to_float(unit[0]) * _six_bits(unit, group, 0)
+def _q4_k_offset(unit: Any, block: i64) -> Lanes:
+    return f32(-1) * half_to_float(unit[0] >> 16)
 
 
-@helper
-def _q4_k_offset(unit: Any, group: i64) -> Lanes:
-    return f32(-1) * half_to_float(unit[0] >> 16) * _six_bits(unit, group, 1)
+def _six_bits(which: int) -> Callable[..., Any]:
+    """Make the reader of a group's scale (`which` is 0) or offset (1)."""
+
+    @helper
+    def read(unit: Any, group: i64) -> Lanes:
+        early, nibbles = unit[1 + which], unit[3] >> 4 * which
+        four = early & 0x3F3F3F3F if group < 4 else nibbles & 0x0F0F0F0F | early >> 2 & 0x30303030
+        return four >> 8 * (group & 3) & 0xFF
+
+    return read
 
 
-Q4_K = Format("q4_k", 12, 256, 144, codes=Codes(_q4_k_quad, _q4_k_scale, _q4_k_offset, 0, 15))
+_Q4_K_CODES = Codes(_q4_k_quad, 0, 15, _q4_k_scale, _q4_k_offset, _six_bits(0), _six_bits(1))
+Q4_K = Format("q4_k", 12, 256, 144, codes=_Q4_K_CODES)
 
 #: The formats that are arrays of a NumPy dtype.
 PLAIN = {F32: FLOAT32, F16: FLOAT16, BF16: BFLOAT16}

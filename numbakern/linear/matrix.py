@@ -65,7 +65,7 @@ class QuantizedMatrix:
 
     @property
     def device(self) -> str:
-        """ "cpu", or "cuda:" and the GPU's number."""
+        """Either "cpu", or "cuda:" and the GPU's number."""
         return self._device
 
     def __repr__(self) -> str:

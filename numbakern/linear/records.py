@@ -3,8 +3,8 @@
 Records are stored as [token sets, groups, tokens in a set, words], so that a kernel finds a set's
 records at constant distances. Inputs and tokens past the end are zero.
 
-A precise record is 32 floats. A rounded one is 32 int8 codes, then their scale, the scale times their
-sum, and their sum. All are float32 but the last, so nothing overflows as ggml's halves can.
+A precise record is 32 floats. A rounded one is 32 int8 codes, then their scale, the scale times
+their sum, and (on the CPU) their sum. The first two are float32, since halves could overflow.
 """
 
 from typing import NamedTuple

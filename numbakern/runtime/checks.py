@@ -29,7 +29,7 @@ def check_integer(name: str, value: Any, lowest: int, highest: int) -> int:
     return value
 
 
-def check_real(name: str, value: Any, lowest: float, highest: float) -> float:
+def check_real(name: str, value: Any, lowest: Any, highest: Any) -> float:
     if type(value) is not float and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):

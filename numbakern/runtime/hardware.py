@@ -20,7 +20,7 @@ class Description(NamedTuple):
 
 
 def devices() -> list[str]:
-    """ "cpu", and "cuda" if an NVIDIA driver is installed, whether or not the rest of CUDA is."""
+    """The CPU, and "cuda" if an NVIDIA driver is installed, whether or not the rest of CUDA is."""
     has_driver = shutil.which("nvidia-smi") is not None or os.path.exists("/dev/nvidiactl")
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return ["cpu", "cuda"] if has_driver and not is_hidden else ["cpu"]

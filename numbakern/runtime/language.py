@@ -27,10 +27,16 @@ from numba.extending import (
 )
 
 if TYPE_CHECKING:
-    u8 = i8 = u16 = i16 = u32 = i32 = u64 = i64 = int
+    u8 = int
+    i8 = int
+    u16 = int
+    u32 = int
+    i32 = int
+    u64 = int
+    i64 = int
     f32 = float
 else:
-    u8, i8, u16, i16 = types.uint8, types.int8, types.uint16, types.int16
+    u8, i8, u16 = types.uint8, types.int8, types.uint16
     u32, i32, u64, i64 = types.uint32, types.int32, types.uint64, types.int64
     f32 = types.float32
 
@@ -165,13 +171,13 @@ def local_array(dtype: Any, count: int) -> Any:
 @primitive
 def float_bits(value: Any) -> Typed:
     """The bits of a float32, as an int32."""
-    return i32(f32), lambda c, builder, s, args: builder.bitcast(args[0], ir.IntType(32))
+    return types.int32(f32), lambda c, builder, s, args: builder.bitcast(args[0], ir.IntType(32))
 
 
 @primitive
 def bits_to_float(bits: Any) -> Typed:
     """The float32 with these 32 bits."""
-    return f32(i32), lambda c, builder, s, args: builder.bitcast(args[0], ir.FloatType())
+    return types.float32(i32), lambda c, builder, s, args: builder.bitcast(args[0], ir.FloatType())
 
 
 def _counter_of_zeros(name: str) -> Any:

@@ -168,7 +168,7 @@ class Output:
                 raise ValueError("out is read-only; expected a writable array")
             direct = final.dtype == computed and place.is_dense(final)
             for array in inputs:
-                if direct and hasattr(array, "nbytes") and place.overlap(final, array):
+                if direct and array is not None and place.overlap(final, array):
                     direct = False
         self._final = final
         self.target = final if direct else place.empty(shape, computed)

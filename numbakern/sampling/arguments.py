@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -19,6 +20,11 @@ from numbakern.sampling.rules import Batch
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _MOST_OUTPUTS = 2**31 - 1  # a launch's most blocks
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _scalar_setting(name: str, value: Any, highest: float) -> Setting:
+    return setting(min(check_real(name, value, 0, highest), _LARGEST_FLOAT32))
 
 
 class Arguments:
@@ -78,7 +84,7 @@ class Arguments:
     def real(self, name: str, value: Any, highest: float) -> Setting:
         """A setting from 0 to `highest`, for all rows or for each."""
         if is_scalar(value):
-            return setting(min(check_real(name, value, 0, highest), _LARGEST_FLOAT32))
+            return _scalar_setting(name, value, highest)
         return setting(self._entries(name, value, FLOATS, self.row_shape))
 
     def top_k(self, value: Any) -> Integers:

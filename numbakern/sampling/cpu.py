@@ -53,7 +53,7 @@ def _sum(masses: Pointer[f32], count: i64) -> float:
 
 @helper
 def _pick(masses: Pointer[f32], count: i64, uniform: f32) -> i64:
-    """The first entry whose running sum passes `uniform` of the whole. It has weight, if any has."""
+    """The first entry with weight whose running sum passes `uniform` of the whole."""
     target, running, chosen = uniform * _sum(masses, count), 0.0, 0
     for number in range(count):
         if masses[number] > f32(0):

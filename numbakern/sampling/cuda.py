@@ -106,7 +106,7 @@ def _mass(row: Row, work: Pointer[f32]) -> f32:
 
 @helper
 def _is_kept(value: f32, start: i32, offset: i32, cut: i64) -> bool:
-    """Whether `cut` keeps the token at ``start + offset``, in two steps that vary with the token."""
+    """Whether `cut` keeps the token at ``start + offset``, with little work for each token."""
     is_early = offset <= i32(index_of(cut) - start)
     return value >= (value_of(cut) if is_early else value_of(cut_above(value_of(cut))))
 

@@ -75,7 +75,7 @@ def test_any_mix_of_tables_matches_plain_pooling(
 
 @pytest.mark.parametrize("load_factor", [0.001, 0.3])
 def test_a_large_request_with_heavy_duplicates(device, load_factor):
-    """Tables this large are pinned in place on a GPU, and the request spans many blocks and tasks."""
+    """A GPU pins tables this large in place. The request spans many blocks and tasks."""
     rng = np.random.default_rng(0)
     tables = [
         nk.EmbeddingTable.from_float(rng.standard_normal((30_000, 64)), "int8") for _ in range(2)

@@ -29,7 +29,7 @@ def test_a_gpu_array_on_a_broken_install_says_what_to_install(breakage):
         import numpy as np, numbakern as nk
 
         class OnGpu:
-            __cuda_array_interface__ = dict(shape=(1, 4), typestr="<f4", data=(4096, False), version=3)
+            __cuda_array_interface__ = dict(shape=(4,), typestr="<f4", data=(64, False), version=3)
             def __array__(self, *args, **kwargs):
                 raise AssertionError("it was about to run on the CPU")
 

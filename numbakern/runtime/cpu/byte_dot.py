@@ -8,7 +8,7 @@ import llvmlite.binding
 from llvmlite import ir
 
 from numbakern.runtime.cpu.features import LANES, VNNI, X86
-from numbakern.runtime.cpu.simd import IntVec, broadcast
+from numbakern.runtime.cpu.simd import IntVec, broadcast, pick_lanes
 from numbakern.runtime.language import Typed, call_llvm, i32, primitive
 
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
@@ -17,11 +17,12 @@ _WORDS = IntVec.llvm
 
 
 def byte_dot(words: int, lowest: int, highest: int) -> Any:
-    """Make ``dot(codes, shared, shared_sum)``, which gives an `IntVec`.
+    """Make ``dot(codes, shared, shared_sum, factors)``, which gives an `IntVec`.
 
     `codes` points to `words` vectors, with four codes from `lowest` to `highest` in each lane.
     `shared` points to `words` words of four int8 values above -128, the same for every lane, and
-    `shared_sum` is the sum of those values. Each lane gets the sum of all its products.
+    `shared_sum` is the sum of those values. Each lane gets the sum of all its products, times
+    its lane of `factors`, which must fit in int16.
     """
     signed = lowest < 0
     largest = max(highest, -lowest)
@@ -33,11 +34,13 @@ def byte_dot(words: int, lowest: int, highest: int) -> Any:
             pairs.append((code, broadcast(context, builder, IntVec, shared, i32)))
         if VNNI:
             shared_sum = broadcast(context, builder, IntVec, args[2], i32)
-            return _vnni(builder, pairs, signed, shared_sum)
-        return _avx2(builder, pairs, signed, largest) if X86 else _portable(builder, pairs, signed)
+            return builder.mul(_vnni(builder, pairs, signed, shared_sum), args[3])
+        if X86:
+            return _avx2(builder, pairs, signed, largest, args[3])
+        return builder.mul(_portable(builder, pairs, signed), args[3])
 
-    def dot(codes: Any, shared: Any, shared_sum: Any) -> Typed:
-        return IntVec(codes, shared, i32), emit
+    def dot(codes: Any, shared: Any, shared_sum: Any, factors: Any) -> Typed:
+        return IntVec(codes, shared, i32, factors), emit
 
     return primitive(dot)
 
@@ -53,12 +56,13 @@ def _vnni(builder: Any, pairs: list[Any], signed: bool, shared_sum: Any) -> Any:
     return result
 
 
-def _avx2(builder: Any, pairs: list[Any], signed: bool, largest: int) -> Any:
+def _avx2(builder: Any, pairs: list[Any], signed: bool, largest: int, factors: Any) -> Any:
     """Products are added in int16 for as long as they cannot overflow, and only then widened."""
     run = 32767 // (2 * largest * 127)
     if run == 0:
         raise ValueError(f"codes up to {largest} would saturate int16; describe them as signed")
-    result, ones = _WORDS(None), _SHORTS([1] * _SHORTS.count)
+    low_halves = [half & ~1 for half in range(_SHORTS.count)]
+    result, both = _WORDS(None), pick_lanes(builder, builder.bitcast(factors, _SHORTS), low_halves)
     for start in range(0, len(pairs), run):
         shorts = _SHORTS(None)
         for pair in pairs[start : start + run]:
@@ -68,7 +72,7 @@ def _avx2(builder: Any, pairs: list[Any], signed: bool, largest: int) -> Any:
                 code = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, [code, code])
             products = call_llvm(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, [code, shared])
             shorts = builder.add(shorts, products)
-        widened = call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, [shorts, ones])
+        widened = call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, [shorts, both])
         result = builder.add(result, widened)
     return result
 

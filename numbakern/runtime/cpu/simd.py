@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from numbakern.runtime.cpu.features import LANES
+from numbakern.runtime.cpu.features import LANES, X86
 from numbakern.runtime.language import (
     Pointer,
     Typed,
@@ -151,6 +151,21 @@ def prefetch(pointer: Any) -> Typed:
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, _I32(0), _I32(3), _I32(1)])
 
     return types.none(pointer), emit
+
+
+@primitive
+def finish(vec: Any) -> Typed:
+    """Make the compiler work out a one-register `vec` by here, and move no memory access past.
+
+    In long straight code, it would otherwise load early, compute late, and spill in between.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if X86:
+            kind = ir.FunctionType(ir.VoidType(), [vec.llvm])
+            builder.call(ir.InlineAsm(kind, "", "v", side_effect=True), args)
+
+    return types.none(vec), emit
 
 
 @helper

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -37,24 +36,16 @@ class _ParameterBuffer(threading.local):
 _buffer = _ParameterBuffer()
 
 
-def _leaves(kind: Any) -> Iterator[Any]:
-    """Numba passes a tuple as its fields."""
-    if isinstance(kind, (tuple, types.BaseTuple)):
-        for field in kind:
-            yield from _leaves(field)
-    else:
-        yield kind
-
-
-def _flatten(values: tuple[Any, ...], flat: list[Any]) -> None:
-    for value in values:
-        kind = type(value)
-        if kind is int or kind is float or kind is bool:
-            flat.append(value)
-        elif isinstance(value, tuple):
-            _flatten(value, flat)
+def _flattened(parameters: tuple[Any, ...]) -> tuple[list[Any], list[slice]]:
+    """Numba passes a tuple as its fields. Give those, and the steps that spread tuples in turn."""
+    kinds, steps, at = list(parameters), [], 0
+    while at < len(kinds):
+        if isinstance(kinds[at], types.BaseTuple):
+            steps.append(slice(at, at + 1))
+            kinds[steps[-1]] = kinds[at]
         else:
-            flat.append(value.data.ptr)
+            at += 1
+    return kinds, steps
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,7 +78,8 @@ class Launcher:
         with outside_capture():
             module = checked(cu.cuModuleLoadData(cubin))
             self._function = checked(cu.cuModuleGetFunction(module, entry))
-        leaves = _leaves(kernel.parameters)
+        leaves, self._spreads = _flattened(kernel.parameters)
+        self._pointers = [at for at, kind in enumerate(leaves) if isinstance(kind, PointerType)]
         codes = ("Q" if isinstance(kind, PointerType) else _STRUCT_CODES[kind] for kind in leaves)
         self._layout = struct.Struct("@Q" + "".join(codes))
         self._threads, self._is_hopper = kernel.threads, gpu.is_hopper
@@ -106,8 +98,12 @@ class Launcher:
     def launch(
         self, stream: int, blocks: int, threads: int, cluster: int, arguments: tuple[Any, ...]
     ) -> None:
-        flat: list[Any] = []
-        _flatten(arguments, flat)
+        flat = list(arguments)
+        for step in self._spreads:
+            flat[step] = flat[step.start]
+        for at in self._pointers:
+            if type(flat[at]) is not int:
+                flat[at] = flat[at].data.ptr
         self._layout.pack_into(_buffer.bytes, 0, self._layout.size - 8, *flat)
         config = _configuration(stream, blocks, threads, cluster, self._is_hopper)
         if status := cu.cuLaunchKernelEx(config, self._function, 0, _buffer.extra)[0]:

@@ -40,7 +40,8 @@ _has_arrived = instruction(
 _send_pair = instruction(
     "{.reg .u32 slot, counter;"
     "mapa.shared::cluster.u32 slot, $0, $2; mapa.shared::cluster.u32 counter, $1, $2;"
-    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot], {$3, $4}, [counter];}",
+    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 "
+    "[slot], {$3, $4}, [counter];}",
     None,
     i32,
     i32,

@@ -27,7 +27,7 @@ class CudaPlace(Place):
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
         self.gpu, self.stream, self.device = gpu, stream, gpu.device
-        self._leaving: contextlib.ExitStack | None = None
+        self._leaving: list[tuple[Any, ...]] = []  # ExitStack would add microseconds to a call
 
     def __enter__(self) -> Self:
         if int(cu.cuCtxGetCurrent()[1]) != self.gpu.context_address:
@@ -36,13 +36,12 @@ class CudaPlace(Place):
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._leaving is not None:
-            self._leaving.close()
+        while self._leaving:
+            function, *arguments = self._leaving.pop()
+            function(*arguments)
 
-    def _on_leaving(self, function: Any, *arguments: Any) -> None:
-        if self._leaving is None:
-            self._leaving = contextlib.ExitStack()
-        self._leaving.callback(function, *arguments)
+    def _on_leaving(self, *call: Any) -> None:
+        self._leaving.append(call)
 
     def view(self, name: str, value: Array) -> Native:
         if type(value) is not cupy.ndarray:
