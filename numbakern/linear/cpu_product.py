@@ -108,21 +108,10 @@ def _prefetcher(format_: Format) -> Callable[..., Any]:
 
 def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
-    codes, fetch_ahead = format_.codes, _prefetcher(format_)
-    quad, scale, offset = codes.quad, codes.scale, codes.offset
-    group_scale, group_offset, has_offset = (
-        codes.group_scale,
-        codes.group_offset,
-        offset is not no_offset,
-    )
-    blocks, block_groups = (
-        format_.unit_weights // format_.block_weights,
-        format_.block_weights // GROUP,
-    )
-    dot, one_set = (
-        byte_dot(GROUP_QUADS, codes.lowest, codes.highest),
-        local_array(FloatVec, set_size),
-    )
+    quad, lowest, highest, scale, offset, group_scale, group_offset = format_.codes
+    blocks, block_groups = format_.unit_blocks, format_.block_groups
+    fetch_ahead, has_offset = _prefetcher(format_), offset is not no_offset
+    dot, one_set = byte_dot(GROUP_QUADS, lowest, highest), local_array(FloatVec, set_size)
     for_each_group = local_array(WordVec, block_groups)
 
     @helper

@@ -109,17 +109,9 @@ def make_records(x: Floats, columns: i64, records: Records, token_blocks: i32) -
 
 def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
-    codes = format_.codes
-    quad, scale, offset = codes.quad, codes.scale, codes.offset
-    group_scale, group_offset, has_offset = (
-        codes.group_scale,
-        codes.group_offset,
-        offset is not no_offset,
-    )
-    blocks, block_groups = (
-        format_.unit_weights // format_.block_weights,
-        format_.block_weights // GROUP,
-    )
+    quad, _, _, scale, offset, group_scale, group_offset = format_.codes
+    blocks, block_groups = format_.unit_blocks, format_.block_groups
+    has_offset = offset is not no_offset
 
     @helper
     def dot(unit: Pointer[u32], group: i64, record: Pointer[u32]) -> i32:

@@ -11,7 +11,7 @@ A unit holds the bytes of ggml's blocks in their order, with one exception. A bl
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.runtime.language import Lanes, f32, fma, helper, i32, i64, to_float
 
@@ -33,8 +33,7 @@ def no_offset(unit: Any, block: i64) -> f32:
     return f32(-0.0)
 
 
-@dataclass(frozen=True)
-class Codes:
+class Codes(NamedTuple):
     """Weights of the form ``scale * group_scale * code + offset * group_offset``.
 
     Blocks, groups and quads are numbered from the start of the unit.
@@ -72,12 +71,20 @@ class Format:
         return {1: GROUP, GROUP: 2 * GROUP}.get(self.block_weights, self.block_weights)
 
     @functools.cached_property
+    def unit_blocks(self) -> int:
+        return self.unit_weights // self.block_weights
+
+    @functools.cached_property
+    def block_groups(self) -> int:
+        return self.block_weights // GROUP
+
+    @functools.cached_property
     def unit_groups(self) -> int:
         return self.unit_weights // GROUP
 
     @functools.cached_property
     def unit_bytes(self) -> int:
-        return self.unit_weights // self.block_weights * self.block_bytes
+        return self.unit_blocks * self.block_bytes
 
     @functools.cached_property
     def unit_words(self) -> int:
@@ -86,13 +93,12 @@ class Format:
     @functools.cached_property
     def weights(self) -> Callable[..., Any]:
         """``weights(unit, number)`` gives weights ``4 * number`` on, as four floats."""
-        return self.floats or _weights_from(self.codes, self.block_weights // GROUP)
+        return self.floats or _weights_from(self.codes, self.block_groups)
 
 
 def _weights_from(codes: Any, block_groups: int) -> Callable[..., Any]:
-    quad, scale_of, offset_of = codes.quad, codes.scale, codes.offset
-    group_scale, group_offset = codes.group_scale, codes.group_offset
-    sign = 0x80 if codes.lowest < 0 else 0
+    quad, lowest, _, scale_of, offset_of, group_scale, group_offset = codes
+    sign = 0x80 if lowest < 0 else 0
 
     @helper
     def code(word: Lanes, byte: i64) -> Lanes:

@@ -39,6 +39,6 @@ def describe(device: str) -> Description:
         count = threads.get_num_threads()
         sharing = f"{count} threads on {threads.layer()}" if count > 1 else "1 thread"
         return Description(_processor_name(), f"njit, {features.FORM}, {sharing}")
-    major, minor = place.gpu.capability
+    major, minor = place.gpu.features
     extras = ", clusters and overlapped launches" if place.gpu.is_hopper else ""
     return Description(place.gpu.name, f"numba.cuda, sm_{major}{minor}{extras}")

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
+from numbakern.runtime.checks import check_choice
 from numbakern.runtime.cuda import requirements
 
 OLDEST_CAPABILITY = (7, 5)
 #: The first capability with thread block clusters and overlapping launches.
 HOPPER = (9, 0)
+_FORMS = ("best", "portable")
 #: Freed scratch memory up to this size stays in the pool for the next call.
 _POOLED_BYTES = 256 << 20
 
@@ -62,7 +65,10 @@ class Gpu:
                 f"{self.name} has compute capability {self.capability}; "
                 f"expected {OLDEST_CAPABILITY} or later"
             )
-        self.is_hopper = self.capability >= HOPPER
+        form = check_choice("NUMBAKERN_CUDA", os.environ.get("NUMBAKERN_CUDA") or "best", _FORMS)
+        #: The capability whose instructions kernels use.
+        self.features = self.capability if form == "best" else OLDEST_CAPABILITY
+        self.is_hopper = self.features >= HOPPER
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.context = checked(cu.cuDevicePrimaryCtxRetain(handle))
         self.context_address = int(self.context)

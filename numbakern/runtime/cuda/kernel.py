@@ -44,15 +44,17 @@ class CudaKernel(Kernel):
         bounds = self.threads, self._blocks
         return compiler.to_ptx(self.function, self.parameters, capability, bounds)
 
-    def code(self, capability: compiler.Capability) -> tuple[bytes, bytes]:
-        """The entry's name and the machine code, read from disk or compiled."""
+    def code(
+        self, features: compiler.Capability, capability: compiler.Capability
+    ) -> tuple[bytes, bytes]:
+        """The entry's name, and machine code for `capability` that uses only `features`."""
 
         def build() -> bytes:
-            ptx = self.ptx(capability)
+            ptx = self.ptx(features)
             entry = re.findall(r"\.entry\s+([\w$]+)", ptx)[0]
             return entry.encode() + b"\0" + compiler.to_cubin(ptx, capability)
 
-        stored = self._stored_code(f"{capability} {_compiler_versions()}", build)
+        stored = self._stored_code(f"{features} {capability} {_compiler_versions()}", build)
         entry, _, cubin = stored.partition(b"\0")
         return entry, cubin
 

@@ -74,7 +74,7 @@ class Launcher:
     """One kernel on one GPU, whose context must be current."""
 
     def __init__(self, kernel: CudaKernel, gpu: Gpu) -> None:
-        entry, cubin = kernel.code(gpu.capability)
+        entry, cubin = kernel.code(gpu.features, gpu.capability)
         with outside_capture():
             module = checked(cu.cuModuleLoadData(cubin))
             self._function = checked(cu.cuModuleGetFunction(module, entry))
