@@ -54,7 +54,7 @@ def _trial(
 def cases(setting: Setting) -> Iterator[Case]:
     ggml: Any = None if setting.is_gpu else find_ggml(setting.options.ggml, nk.get_num_threads())
     timer = setting.timer(timers.graph(80, 11, by_wall_clock=True))
-    for qtype in reversed(reference.QTYPES):
+    for qtype in reference.QTYPES:
         for tokens in (1, 4, 16) if qtype in reference.QUANTIZED else (1,):
             if setting.wants(qtype, tokens):
                 distinct = reference.random_weights(

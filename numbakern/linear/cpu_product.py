@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.cpu_tiles import TILE_ROWS
-from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format, no_offset
+from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format, no_offset, offset_adder
 from numbakern.linear.records import (
     PRODUCTS,
     ROUNDED_WORDS,
     SCALE,
+    SCALED_FRONT,
     SCALED_SUM,
     SUM,
     Records,
@@ -23,6 +24,7 @@ from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import (
     LINE,
     FloatVec,
+    IntVec,
     Vec,
     WordVec,
     finish,
@@ -64,6 +66,7 @@ _STREAMS = 4
 _TASK_BYTES = 256 << 10
 
 _GroupFloats, _GroupInts = Vec(f32, GROUP), Vec(i32, GROUP)
+_FrontCodes = Vec(i8, GROUP // 2)
 _one_group, _group_codes = local_array(f32, GROUP), local_array(WordVec, GROUP_QUADS)
 
 
@@ -89,7 +92,8 @@ def make_records(token: i64, x: Floats, columns: i64, records: Records) -> None:
         code_sum = total(resize(i32, codes))
         store(record, codes)
         cast(record, f32)[SCALE], cast(record, f32)[SCALED_SUM] = scale, scale * to_float(code_sum)
-        record[SUM] = code_sum
+        front_sum = total(resize(i32, load(_FrontCodes, record)))
+        cast(record, f32)[SCALED_FRONT], record[SUM] = scale * to_float(front_sum), code_sum
 
 
 def _prefetcher(format_: Format) -> Callable[..., Any]:
@@ -108,44 +112,52 @@ def _prefetcher(format_: Format) -> Callable[..., Any]:
 
 def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
-    quad, lowest, highest, scale, offset, group_scale, group_offset = format_.codes
-    blocks, block_groups = format_.unit_blocks, format_.block_groups
-    fetch_ahead, has_offset = _prefetcher(format_), offset is not no_offset
-    dot, one_set = byte_dot(GROUP_QUADS, lowest, highest), local_array(FloatVec, set_size)
-    for_each_group = local_array(WordVec, block_groups)
+    quad, lowest, highest, scale, offset, part_scale, _, parts = format_.codes
+    blocks, block_groups, part_quads = (
+        format_.unit_blocks,
+        format_.block_groups,
+        GROUP_QUADS // parts,
+    )
+    add_offsets, has_offset = offset_adder(format_.codes), offset is not no_offset
+    dot, fetch_ahead = byte_dot(part_quads, lowest, highest), _prefetcher(format_)
+    one_set, for_each_part = (
+        local_array(FloatVec, set_size),
+        local_array(WordVec, block_groups * parts),
+    )
 
     @helper
     def add_block(
         unit: Pointer[Any], block: i64, inputs: Pointer[u32], totals: Pointer[Any]
     ) -> None:
-        words, scales, parts, first = (
-            _group_codes(),
-            for_each_group(),
-            one_set(),
-            block * block_groups,
-        )
+        words, scales, sums = _group_codes(), for_each_part(), one_set()
+        first = block * block_groups
         for token in unroll(set_size * has_offset):
-            part = splat(FloatVec, -0.0)
+            shift = splat(FloatVec, -0.0)
             for group in unroll(block_groups):
                 record = cast(inputs, f32) + ((first + group) * set_size + token) * ROUNDED_WORDS
-                part = fma(to_float(group_offset(unit, first + group)), record[SCALED_SUM], part)
-            totals[token] = fma(offset(unit, block), part, totals[token])
+                shift = add_offsets(
+                    unit, first + group, record[SCALED_SUM], record[SCALED_FRONT], shift
+                )
+            totals[token] = fma(offset(unit, block), shift, totals[token])
             finish(totals[token])
-        for group in unroll(block_groups):  # together, since groups share most of this work
-            scales[group] = splat(WordVec, group_scale(unit, first + group))
+        for part in unroll(block_groups * parts):  # together, since parts share most of this work
+            scales[part] = splat(WordVec, part_scale(unit, first * parts + part))
         for token in unroll(set_size):
-            parts[token] = splat(FloatVec, -0.0)
+            sums[token] = splat(FloatVec, -0.0)
         for group in unroll(block_groups):
             fetch_ahead(unit, first + group)
             for number in unroll(GROUP_QUADS):
                 words[number] = quad(unit, (first + group) * GROUP_QUADS + number)
             for token in unroll(set_size):
                 shared = inputs + ((first + group) * set_size + token) * ROUNDED_WORDS
-                products = to_float(dot(words, shared, shared[SUM], scales[group]))
-                parts[token] = fma(products, cast(shared, f32)[SCALE], parts[token])
-                finish(parts[token])
+                products = splat(IntVec, 0)
+                for part in unroll(parts):
+                    at, factors = part * part_quads, scales[group * parts + part]
+                    products += dot(words + at, shared + at, shared[SUM], factors)
+                sums[token] = fma(to_float(products), cast(shared, f32)[SCALE], sums[token])
+                finish(sums[token])
         for token in unroll(set_size):
-            totals[token] = fma(scale(unit, block), parts[token], totals[token])
+            totals[token] = fma(scale(unit, block), sums[token], totals[token])
 
     @helper
     def add_unit(unit: Pointer[Any], inputs: Pointer[u32], totals: Pointer[Any]) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.cuda_tiles import PIECE, TILE_ROWS
-from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format, no_offset
+from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format, no_offset, offset_adder
 from numbakern.linear.records import (
     PRODUCTS,
     ROUNDED_WORDS,
     SCALE,
+    SCALED_FRONT,
     SET_SIZES,
     Records,
     record_of,
@@ -36,7 +37,6 @@ from numbakern.runtime.cuda.ptx import (
     prefetch_span,
     round_to_int,
     shared_array,
-    store_2_words,
     store_4_words,
     stream_4_words,
     sync_block,
@@ -96,7 +96,8 @@ def make_records(x: Floats, columns: i64, records: Records, token_blocks: i32) -
     low = permute(round_to_int(values[0] * inverse), round_to_int(values[1] * inverse), 0x40)
     high = permute(round_to_int(values[2] * inverse), round_to_int(values[3] * inverse), 0x40)
     codes = permute(low, high, 0x5410)
-    code_sum = warp_count(dp4a(codes, 0x01010101, 0), 1, GROUP_QUADS)
+    half_sum = warp_count(dp4a(codes, 0x01010101, 0), 1, GROUP_QUADS // 2)
+    code_sum = warp_count(half_sum, GROUP_QUADS // 2, GROUP_QUADS)
     if group >= records.groups:
         return
     if not records.rounds:
@@ -104,22 +105,29 @@ def make_records(x: Floats, columns: i64, records: Records, token_blocks: i32) -
         return
     record[in_group] = codes
     if in_group == 0:
-        store_2_words(record + SCALE, (float_bits(scale), float_bits(scale * to_float(code_sum))))
+        whole, front = (
+            float_bits(scale * to_float(code_sum)),
+            float_bits(scale * to_float(half_sum)),
+        )
+        store_4_words(record + SCALE, (float_bits(scale), whole, front, code_sum))
 
 
 def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
-    quad, _, _, scale, offset, group_scale, group_offset = format_.codes
+    quad, _, _, scale, offset, part_scale, _, parts = format_.codes
     blocks, block_groups = format_.unit_blocks, format_.block_groups
-    has_offset = offset is not no_offset
+    add_offsets, has_offset = offset_adder(format_.codes), offset is not no_offset
 
     @helper
     def dot(unit: Pointer[u32], group: i64, record: Pointer[u32]) -> i32:
-        total = i32(0)
+        total = products = i32(0)
         for half in unroll(2):
             x = load_4_words(record + 4 * half)
             for i in unroll(4):
-                total = dp4a(quad(unit, group * GROUP_QUADS + 4 * half + i), x[i], total)
+                products = dp4a(quad(unit, group * GROUP_QUADS + 4 * half + i), x[i], products)
+            if half == 1 or parts == 2:
+                factor = part_scale(unit, (2 * group + half) * parts >> 1)
+                total, products = i32(total + products * factor), i32(0)
         return total
 
     @helper
@@ -133,10 +141,12 @@ def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
                 for token in unroll(set_size):
                     record = inputs + (group * set_size + token) * ROUNDED_WORDS
                     x_scale, x_sum = load_2_words(record + SCALE)
-                    products = to_float(dot(unit, group, record) * group_scale(unit, group))
+                    products = to_float(dot(unit, group, record))
                     scaled[token] = fma(products, word_to_float(x_scale), scaled[token])
-                    shift = to_float(group_offset(unit, group))
-                    shifted[token] = fma(shift, word_to_float(x_sum), shifted[token])
+                    front = cast(record, f32)[SCALED_FRONT]
+                    shifted[token] = add_offsets(
+                        unit, group, word_to_float(x_sum), front, shifted[token]
+                    )
             for token in unroll(set_size):
                 totals[token] = fma(scale(unit, block), scaled[token], totals[token])
                 if has_offset:

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import Lanes, f32, fma, helper, i32, i64, to_float
+from numbakern.runtime.language import Lanes, f32, fma, half_to_float, helper, i32, i64, to_float
 
-#: The weights that share a scale, and the activations that do.
+#: The activations that share a scale, and the weights that they meet.
 GROUP = 32
 #: Codes in a word.
 QUAD = 4
@@ -23,7 +23,7 @@ GROUP_QUADS = GROUP // QUAD
 
 
 @helper
-def _one(unit: Any, group: i64) -> i32:
+def _one(unit: Any, part: i64) -> i32:
     return i32(1)
 
 
@@ -33,10 +33,22 @@ def no_offset(unit: Any, block: i64) -> f32:
     return f32(-0.0)
 
 
-class Codes(NamedTuple):
-    """Weights of the form ``scale * group_scale * code + offset * group_offset``.
+def half_at(start: int, step: int = 0, times: float = 1) -> Callable[..., Any]:
+    """Make ``read(unit, block)``, which is `times` the half at byte ``start + step * block``."""
 
-    Blocks, groups and quads are numbered from the start of the unit.
+    @helper
+    def read(unit: Any, block: i64) -> Lanes:
+        at = start + step * block
+        return half_to_float(unit[at >> 2] >> 8 * (at & 2)) * f32(times)
+
+    return read
+
+
+class Codes(NamedTuple):
+    """Weights of the form ``scale * part_scale * code + offset * part_offset``.
+
+    A *part* is a group of 32 weights, or half of one. Blocks, parts and quads are numbered from
+    the start of the unit.
     """
 
     #: ``quad(unit, number)`` is a word with the codes of weights ``4 * number`` on, a byte each.
@@ -46,9 +58,11 @@ class Codes(NamedTuple):
     #: ``scale(unit, block)`` and ``offset(unit, block)`` are floats.
     scale: Callable[..., Any]
     offset: Callable[..., Any] = no_offset
-    #: ``group_scale(unit, group)`` and ``group_offset(unit, group)`` are integers that fit a byte.
-    group_scale: Callable[..., Any] = _one
-    group_offset: Callable[..., Any] = _one
+    #: ``part_scale(unit, part)`` and ``part_offset(unit, part)`` are integers that fit a byte.
+    part_scale: Callable[..., Any] = _one
+    part_offset: Callable[..., Any] = _one
+    #: Parts in a group: 1, or 2 if the codes are unsigned.
+    parts: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +110,28 @@ class Format:
         return self.floats or _weights_from(self.codes, self.block_groups)
 
 
+def offset_adder(codes: Any) -> Callable[..., Any]:
+    """Make ``add(unit, group, whole, front, total)``, which adds a group's `part_offset` terms.
+
+    `whole` is the sum of the group's activations, and `front` that of its first half.
+    """
+    part_offset, parts = codes.part_offset, codes.parts
+
+    @helper
+    def add(unit: Any, group: i64, whole: f32, front: f32, total: Lanes) -> Lanes:
+        last = part_offset(unit, group * parts + parts - 1)
+        total = fma(to_float(last), whole, total)
+        return (
+            fma(to_float(part_offset(unit, 2 * group) - last), front, total)
+            if parts == 2
+            else total
+        )
+
+    return add
+
+
 def _weights_from(codes: Any, block_groups: int) -> Callable[..., Any]:
-    quad, lowest, _, scale_of, offset_of, group_scale, group_offset = codes
+    quad, lowest, _, scale_of, offset_of, part_scale, part_offset, parts = codes
     sign = 0x80 if lowest < 0 else 0
 
     @helper
@@ -106,9 +140,9 @@ def _weights_from(codes: Any, block_groups: int) -> Callable[..., Any]:
 
     @helper
     def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-        word, group = quad(unit, number), number >> 3
-        scale = scale_of(unit, group // block_groups) * to_float(group_scale(unit, group))
-        offset = offset_of(unit, group // block_groups) * to_float(group_offset(unit, group))
+        word, block, part = quad(unit, number), (number >> 3) // block_groups, number * parts >> 3
+        scale = scale_of(unit, block) * to_float(part_scale(unit, part))
+        offset = offset_of(unit, block) * to_float(part_offset(unit, part))
         return (
             fma(scale, code(word, 0), offset),
             fma(scale, code(word, 1), offset),

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from numbakern.linear.api import dequantize
-from numbakern.linear.ggml_types import PLAIN, Format, format_of
+from numbakern.linear.format import Format
+from numbakern.linear.ggml_types import PLAIN, format_of
 from numbakern.linear.matrix import QuantizedMatrix
 from numbakern.runtime.dispatch import place_named
 from numbakern.runtime.dtypes import UINT8

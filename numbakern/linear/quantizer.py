@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from numbakern.linear.format import GROUP, Format
-from numbakern.linear.ggml_types import PLAIN, Q8_0, format_of
+from numbakern.linear.ggml_types import PLAIN, format_of
 from numbakern.linear.matrix import QuantizedMatrix
+from numbakern.linear.types_32 import Q8_0
 from numbakern.runtime.checks import check_dtype, check_ndim
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.place import HOST

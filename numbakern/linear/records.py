@@ -4,7 +4,8 @@ Records are stored as [token sets, groups, tokens in a set, words], so that a ke
 records at constant distances. Inputs and tokens past the end are zero.
 
 A precise record is 32 floats. A rounded one is 32 int8 codes, then their scale, the scale times
-their sum, and (on the CPU) their sum. The first two are float32, since halves could overflow.
+their sum and times the sum of the first 16, and their sum. All but the last are float32, since
+halves could overflow.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from numbakern.linear.format import GROUP
 from numbakern.linear.ggml_types import FORMATS, QUANTIZED
 from numbakern.runtime.language import Pointer, bits_to_float, f32, helper, i32, i64, u32
 
-SCALE, SCALED_SUM, SUM = 8, 9, 10
+SCALE, SCALED_SUM, SCALED_FRONT, SUM = 8, 9, 10, 11
 #: A multiple of four, so that every record is aligned for 16-byte loads.
 ROUNDED_WORDS = 12
 #: One token by itself, or sets that share the work of decoding a weight.

@@ -3,10 +3,13 @@
 import gguf
 import numpy as np
 
-QTYPES = ["f32", "f16", "bf16", "q8_0", "q4_k"]
-QUANTIZED = ["q8_0", "q4_k"]
-#: How many halves open a block.
-_HALVES = {"q8_0": 1, "q4_k": 2}
+#: Where each quantized block has halves: the first one's byte, and how many.
+_HALVES = {
+    "q8_0": (0, 1), "q5_1": (0, 2), "q5_0": (0, 1), "q4_1": (0, 2), "q4_0": (0, 1),
+    "q6_k": (208, 1), "q5_k": (0, 2), "q4_k": (0, 2), "q3_k": (108, 1), "q2_k": (80, 2),
+}  # fmt: skip
+QUANTIZED = list(_HALVES)
+QTYPES = ["f32", "f16", "bf16", *QUANTIZED]
 
 
 def ggml_type(qtype):
@@ -24,8 +27,9 @@ def random_weights(qtype, rows, columns, rng):
         return gguf.quantize(values, ggml_type(qtype)).view(np.uint8)
     weights, size = gguf.GGML_QUANT_SIZES[ggml_type(qtype)]
     blocks = rng.integers(0, 256, (rows, columns // weights, size), np.uint8)
-    halves = rng.uniform(-2e-3, 2e-3, (*blocks.shape[:2], _HALVES[qtype])).astype(np.float16)
-    blocks[..., : 2 * _HALVES[qtype]] = halves.view(np.uint8)
+    start, count = _HALVES[qtype]
+    halves = rng.uniform(-2e-3, 2e-3, (*blocks.shape[:2], count)).astype(np.float16)
+    blocks[..., start : start + 2 * count] = halves.view(np.uint8)
     return blocks.reshape(rows, columns // weights * size)
 
 

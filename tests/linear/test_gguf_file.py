@@ -63,7 +63,7 @@ def test_a_type_without_a_kernel_fails_alone(path):
 
 
 def test_any_part_of_a_split_file_loads_them_all(tmp_path):
-    write_model(tmp_path / "model.gguf", split_max_tensors=4)
+    write_model(tmp_path / "model.gguf", split_max_tensors=len(QTYPES) // 2)
     parts = sorted(tmp_path.iterdir())
     assert len(parts) == 3
     for part in parts:

@@ -123,7 +123,7 @@ def test_each_x86_form_compiles_to_its_dot_instruction(processor, instructions, 
         """
         import numba
         from numbakern.linear.cpu_product import multiplier
-        from numbakern.linear.ggml_types import Q4_K
+        from numbakern.linear.types_k import Q4_K
         from numbakern.runtime.cpu.features import FORM
 
         kernel = multiplier(Q4_K, True, 1)

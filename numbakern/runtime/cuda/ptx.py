@@ -137,7 +137,7 @@ def _vector_access(words: int) -> tuple[Any, Any]:
     )
 
 
-load_2_words, store_2_words = _vector_access(2)
+load_2_words, _ = _vector_access(2)
 load_4_words, store_4_words = _vector_access(4)
 
 #: Reads four words at an address, and leaves the L1 cache to data that is used again.

@@ -1,0 +1,113 @@
+"""ggml's K types, whose blocks of 256 weights are a unit each. `format` explains the terms.
+
+Their codes lie in *planes* of eight words, where a field of each byte belongs to each of several
+groups in turn. Numbers below are words from the start of the block.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.linear.format import Codes, Format, half_at
+from numbakern.runtime.language import Lanes, helper, i64
+
+
+@helper
+def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
+    """A quad's fields of `bits` bits, from the planes at `start`."""
+    position = (number >> 3) * bits
+    word = unit[start + (position & -8) + (number & 7)]
+    return word >> (position & 7) & ((1 << bits) - 1) * 0x01010101
+
+
+@helper
+def _byte(word: Lanes, number: i64) -> Lanes:
+    return word >> 8 * (number & 3) & 0xFF
+
+
+# Q2_K: a byte for each part (0), with its scale below its offset; codes (4); two halves (20).
+
+
+@helper
+def _q2_quad(unit: Any, number: i64) -> Lanes:
+    return _field(unit, 4, 2, number)
+
+
+@helper
+def _q2_scale(unit: Any, part: i64) -> Lanes:
+    return _byte(unit[part >> 2] & 0x0F0F0F0F, part)
+
+
+@helper
+def _q2_offset(unit: Any, part: i64) -> Lanes:
+    return _byte(unit[part >> 2] >> 4 & 0x0F0F0F0F, part)
+
+
+_Q2 = Codes(_q2_quad, 0, 3, half_at(80), half_at(82, times=-1), _q2_scale, _q2_offset, parts=2)
+Q2_K = Format("q2_k", 10, 256, 84, codes=_Q2)
+
+
+# Q3_K: third bits (0); low bits (8); the part scales' nibbles (24) and tops (26); a half (27).
+
+
+@helper
+def _q3_quad(unit: Any, number: i64) -> Lanes:
+    return _field(unit, 8, 2, number) | _field(unit, 0, 1, number) << 2
+
+
+@helper
+def _q3_scale(unit: Any, part: i64) -> Lanes:
+    low = unit[24 + (part >> 2 & 1)] >> (part >> 1 & 4) & 0x0F0F0F0F
+    return _byte(low | (unit[26] >> 2 * (part >> 2) & 0x03030303) << 4, part) - 32
+
+
+_Q3 = Codes(_q3_quad, 0, 7, half_at(108), half_at(108, times=-4), _q3_scale, _q3_scale, parts=2)
+Q3_K = Format("q3_k", 11, 256, 110, codes=_Q3)
+
+
+# Q4_K: two halves (0); the parts' 6-bit scales and offsets (1); codes (4).
+# Q5_K has fifth bits (4) before its codes (12).
+
+
+@helper
+def _q4_quad(unit: Any, number: i64) -> Lanes:
+    return _field(unit, 4, 4, number)
+
+
+@helper
+def _q5_quad(unit: Any, number: i64) -> Lanes:
+    return _field(unit, 12, 4, number) | _field(unit, 4, 1, number) << 4
+
+
+def _six_bits(which: int) -> Callable[..., Any]:
+    """Make the reader of a part's scale (`which` is 0) or offset (1)."""
+
+    @helper
+    def read(unit: Any, part: i64) -> Lanes:
+        early, nibbles = unit[1 + which], unit[3] >> 4 * which
+        four = early & 0x3F3F3F3F if part < 4 else nibbles & 0x0F0F0F0F | early >> 2 & 0x30303030
+        return _byte(four, part)
+
+    return read
+
+
+_Q4 = Codes(_q4_quad, 0, 15, half_at(0), half_at(2, times=-1), _six_bits(0), _six_bits(1))
+Q4_K = Format("q4_k", 12, 256, 144, codes=_Q4)
+Q5_K = Format("q5_k", 13, 256, 176, codes=_Q4._replace(quad=_q5_quad, highest=31))
+
+
+# Q6_K: low nibbles, in planes of 16 words (0); top bits (32); int8 part scales (48); a half (52).
+
+
+@helper
+def _q6_quad(unit: Any, number: i64) -> Lanes:
+    low = unit[16 * (number >> 5) + (number & 15)] >> (number >> 2 & 4) & 0x0F0F0F0F
+    return low | _field(unit, 32, 2, number) << 4
+
+
+@helper
+def _q6_scale(unit: Any, part: i64) -> Lanes:
+    return _byte(unit[48 + (part >> 2)] ^ 0x80808080, part) - 0x80
+
+
+_Q6 = Codes(_q6_quad, 0, 63, half_at(208), half_at(208, times=-32), _q6_scale, _q6_scale, parts=2)
+Q6_K = Format("q6_k", 14, 256, 210, codes=_Q6)

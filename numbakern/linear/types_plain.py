@@ -1,0 +1,36 @@
+"""ggml's float types. `format` explains the terms."""
+
+from typing import Any
+
+from numbakern.linear.format import Format
+from numbakern.runtime.language import Lanes, half_to_float, helper, i64, word_to_float
+
+_Quad = tuple[Lanes, Lanes, Lanes, Lanes]
+
+
+@helper
+def _f32_floats(unit: Any, number: i64) -> _Quad:
+    a, b, c, d = unit[4 * number], unit[4 * number + 1], unit[4 * number + 2], unit[4 * number + 3]
+    return word_to_float(a), word_to_float(b), word_to_float(c), word_to_float(d)
+
+
+@helper
+def _f16_floats(unit: Any, number: i64) -> _Quad:
+    a, b = unit[2 * number], unit[2 * number + 1]
+    return half_to_float(a), half_to_float(a >> 16), half_to_float(b), half_to_float(b >> 16)
+
+
+@helper
+def _bf16_floats(unit: Any, number: i64) -> _Quad:
+    a, b, high = unit[2 * number], unit[2 * number + 1], 0xFFFF0000
+    return (
+        word_to_float(a << 16),
+        word_to_float(a & high),
+        word_to_float(b << 16),
+        word_to_float(b & high),
+    )
+
+
+F32 = Format("f32", 0, block_weights=1, block_bytes=4, floats=_f32_floats)
+F16 = Format("f16", 1, block_weights=1, block_bytes=2, floats=_f16_floats)
+BF16 = Format("bf16", 30, block_weights=1, block_bytes=2, floats=_bf16_floats)
