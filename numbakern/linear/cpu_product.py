@@ -58,7 +58,8 @@ from numbakern.runtime.operands import FLOAT32_CODE, Floats, read_float, write_f
 from numbakern.runtime.place import Place
 from numbakern.runtime.unrolling import unroll
 
-#: How far ahead of the weights in use to prefetch, in bytes.
+#: The least distance to prefetch ahead, in bytes. It is also a unit at least, or the lines would
+#: be needed before the other streams have had their turns.
 _AHEAD = 1024
 #: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
 _STREAMS = 4
@@ -99,13 +100,14 @@ def make_records(token: i64, x: Floats, columns: i64, records: Records) -> None:
 def _prefetcher(format_: Format) -> Callable[..., Any]:
     """Make ``fetch_ahead(unit, group)``. A whole unit's lines in one burst would stall the core."""
     lines, groups = -(-4 * format_.unit_words * TILE_ROWS // LINE), format_.unit_groups
+    ahead = max(_AHEAD, lines * LINE)
 
     @helper
     def fetch_ahead(unit: Pointer[Any], group: i64) -> None:
         for step in unroll(-(-lines // groups)):
             line = group * lines // groups + step
             if line < (group + 1) * lines // groups:
-                prefetch(cast(unit, u8) + (_AHEAD + line * LINE))
+                prefetch(cast(unit, u8) + (ahead + line * LINE))
 
     return fetch_ahead
 

@@ -78,7 +78,8 @@ from numbakern.sampling.rules import (
 from numbakern.sampling.top_k import top_k_cutter
 from numbakern.sampling.weighting import WEIGHTINGS, Weighting
 
-_BLOCKS_PER_PROCESSOR = 4
+#: A fourth block would leave too few registers.
+_BLOCKS_PER_PROCESSOR = 3
 
 #: The kernel's `work`: thread t holds the latest mass of segment t.
 _segment_mass = local_array(f32, 1)
@@ -217,10 +218,14 @@ def sampler(weighting: Weighting, dtype: np.dtype) -> CudaKernel:
 
 
 def _cluster_for(outputs: int, segments: int, processors: int, largest: int) -> int:
-    """As many blocks to a row as have work to do and can all be running at once."""
-    room = processors * _BLOCKS_PER_PROCESSOR // outputs
-    useful = 2 * -(-segments // WARPS) - 1
-    return 1 << max(min(room, useful, largest), 1).bit_length() - 1
+    """Few rows are spread thin, to use every processor. With many, a warp takes four segments."""
+    if outputs * 16 <= processors:
+        wanted = -(-segments // WARPS)
+    elif outputs * 2 <= processors:
+        wanted = min(-(-segments // WARPS), 8)
+    else:
+        wanted = -(-segments // (4 * WARPS))
+    return min(1 << (wanted - 1).bit_length(), largest)
 
 
 def sample(

@@ -65,7 +65,7 @@ def test_kept_sets_of_logits(device, row, settings, kept):
 
 @pytest.mark.parametrize("kind", ["normal", "constant", "ascending", "few values", "offset"])
 @pytest.mark.parametrize("k", [2, 100, 257, 700])
-@pytest.mark.parametrize("draws_at_once", [4, 16_000])  # a cluster to a row, and a block
+@pytest.mark.parametrize("draws_at_once", [4, 16_000])  # a cluster to a row, and one block
 def test_top_k_keeps_exactly_the_first_k(device, kind, k, draws_at_once):
     row = random_logits(20_011)
     row = {
@@ -133,13 +133,14 @@ def test_rows_with_nothing_to_draw_disturb_no_other(device):
 @pytest.mark.parametrize(
     "filters", [{}, {"top_k": 50, "top_p": 0.9}, {"top_k": 3000}, {"top_p": 0.3}], ids=str
 )
-def test_a_seeded_request_ignores_its_batch_and_slot(device, filters):
+@pytest.mark.parametrize("vocabulary", [32_001, 128_512])  # clusters of 1, 4, 8 and 16
+def test_a_seeded_request_ignores_its_batch_and_slot(device, filters, vocabulary):
     logits, seeds = (
-        device.array(random_logits(600, 33_001)),
-        np.arange(600, dtype=np.uint64) + 2**63,
+        device.array(random_logits(150, vocabulary)),
+        np.arange(150, dtype=np.uint64) + 2**63,
     )
     together = nk.sample(logits, seed=device.array(seeds), offset=4, **filters).tolist()
-    for part in (slice(7, 8), slice(599, 600), slice(20, 50), slice(100, 300)):
+    for part in (slice(7, 8), slice(144, 150), slice(20, 50), slice(40, 150)):
         apart = nk.sample(logits[part], seed=seeds[part].tolist(), offset=4, **filters)
         assert apart.tolist() == together[part]
 
