@@ -1,7 +1,7 @@
 """Adding up each bag's rows on the CPU."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.cache.requests import BITS, DIM, ROW_BYTES, Pooling, Request, open_bag, row_at
 from numbakern.cache.row_types import HEADER_BYTES
@@ -18,6 +18,7 @@ from numbakern.runtime.cpu.simd import (
     unpack_bits,
 )
 from numbakern.runtime.language import (
+    Lanes,
     Pointer,
     address_of,
     cast,
@@ -35,6 +36,7 @@ from numbakern.runtime.language import (
 )
 from numbakern.runtime.operands import write_float
 from numbakern.runtime.place import Place
+from numbakern.runtime.unrolling import unroll
 
 #: Columns that are summed in one go. Wider rows take several.
 _SPAN = 1024
@@ -42,61 +44,115 @@ _SPAN = 1024
 _AHEAD = 16
 #: About how many rows a task adds up.
 _TASK_ROWS = 1024
-_sums = local_array(f32, _SPAN)
+#: Rows are added this many at a time, to sums that stay in registers meanwhile.
+_BUNCH = 8
+#: The vectors of sums in registers.
+_REGISTERS = 8
+_sums, _held_sums = local_array(f32, _SPAN), local_array(FloatVec, _REGISTERS)
+_addresses, _weights = local_array(i64, _BUNCH), local_array(f32, _BUNCH)
 
 
-def _float_adder(stored: Any, widen: Callable[..., Any]) -> Callable[..., Any]:
+class _Bunch(NamedTuple):
+    addresses: Pointer[i64]
+    weights: Pointer[f32]
+    size: i64
+
+
+def _float_terms(stored: Any, widen: Callable[..., Any]) -> tuple[Any, Any]:
+    """Make ``vector(row, column, weight)`` and ``scalar(...)``, which give weighted values."""
     Stored = Vec(stored)
 
     @helper
-    def add_row(sums: Pointer[f32], row: Pointer[u8], column: i64, width: i64, weight: f32) -> None:
-        values, whole = cast(row, stored) + column, width & -LANES
-        for at in range(0, whole, LANES):
-            some = widen(resize(u32, load(Stored, values + at)))
-            store(sums + at, fma(some, weight, load(FloatVec, sums + at)))
-        for at in range(whole, width):
-            sums[at] = fma(widen(values[at]), weight, sums[at])
+    def vector(row: Pointer[u8], column: i64, weight: f32) -> Any:
+        return widen(resize(u32, load(Stored, cast(row, stored) + column))) * weight
 
-    return add_row
+    @helper
+    def scalar(row: Pointer[u8], column: i64, weight: f32) -> f32:
+        return widen(cast(row, stored)[column]) * weight
+
+    return vector, scalar
 
 
-def _code_adder(bits: int) -> Callable[..., Any]:
+def _code_terms(bits: int) -> tuple[Any, Any]:
+    """`_float_terms`, for rows of codes."""
     load_codes, mask = unpack_bits(bits), 2**bits - 1
 
     @helper
-    def add_row(sums: Pointer[f32], row: Pointer[u8], column: i64, width: i64, weight: f32) -> None:
-        scale, bias = (
-            half_to_float(cast(row, u16)[0]) * weight,
-            half_to_float(cast(row, u16)[1]) * weight,
-        )
-        codes, whole = row + (HEADER_BYTES + (column * bits >> 3)), width & -LANES
-        for at in range(0, whole, LANES):
-            some = to_float(load_codes(codes + (at * bits >> 3)))
-            store(sums + at, fma(some, scale, bias) + load(FloatVec, sums + at))
+    def decode(row: Pointer[u8], codes: Lanes, weight: f32) -> Lanes:
+        scale, bias = half_to_float(cast(row, u16)[0]), half_to_float(cast(row, u16)[1])
+        return fma(to_float(codes), scale * weight, bias * weight)
+
+    @helper
+    def vector(row: Pointer[u8], column: i64, weight: f32) -> Any:
+        return decode(row, load_codes(row + (HEADER_BYTES + (column * bits >> 3))), weight)
+
+    @helper
+    def scalar(row: Pointer[u8], column: i64, weight: f32) -> f32:
+        byte = row[HEADER_BYTES + (column * bits >> 3)]
+        return decode(row, byte >> (column * bits & 7) & mask, weight)
+
+    return vector, scalar
+
+
+def _bunch_adder(vector: Callable[..., Any], scalar: Callable[..., Any]) -> Callable[..., Any]:
+    """Make ``add_bunch(bunch, sums, start, width)``, for `width` columns from `start`."""
+
+    @helper
+    def add_vectors(bunch: _Bunch, sums: Pointer[f32], column: i64, vectors: i64) -> None:
+        held = _held_sums()
+        for i in unroll(_REGISTERS):
+            if i < vectors:
+                held[i] = load(FloatVec, sums + i * LANES)
+        for number in range(bunch.size):
+            row, weight = cast(bunch.addresses[number], u8), bunch.weights[number]
+            for i in unroll(_REGISTERS):
+                if i < vectors:
+                    held[i] += vector(row, (column & -LANES) + i * LANES, weight)
+        for i in unroll(_REGISTERS):
+            if i < vectors:
+                store(sums + i * LANES, held[i])
+
+    @helper
+    def add_bunch(bunch: _Bunch, sums: Pointer[f32], start: i64, width: i64) -> None:
+        wide, whole = width & -(_REGISTERS * LANES), width & -LANES
+        for at in range(0, wide, _REGISTERS * LANES):
+            add_vectors(bunch, sums + at, start + at, _REGISTERS)
+        for at in range(wide, whole, LANES):
+            add_vectors(bunch, sums + at, start + at, 1)
         for at in range(whole, width):
-            sums[at] += fma(to_float(codes[at * bits >> 3] >> (at * bits & 7) & mask), scale, bias)
+            for number in range(bunch.size):
+                sums[at] += scalar(
+                    cast(bunch.addresses[number], u8), start + at, bunch.weights[number]
+                )
 
-    return add_row
+    return add_bunch
 
 
-_add_fp32, _add_fp16 = _float_adder(u32, word_to_float), _float_adder(u16, half_to_float)
-_add_int8, _add_int4, _add_int2 = _code_adder(8), _code_adder(4), _code_adder(2)
+_add_fp32 = _bunch_adder(*_float_terms(u32, word_to_float))
+_add_fp16 = _bunch_adder(*_float_terms(u16, half_to_float))
+_add_int8, _add_int4, _add_int2 = (_bunch_adder(*_code_terms(bits)) for bits in (8, 4, 2))
 
 
 @helper
-def _add_row(
-    bits: i64, sums: Pointer[f32], row: Pointer[u8], column: i64, width: i64, weight: f32
-) -> None:
-    if bits == 8:
-        _add_int8(sums, row, column, width, weight)
-    elif bits == 4:
-        _add_int4(sums, row, column, width, weight)
-    elif bits == 2:
-        _add_int2(sums, row, column, width, weight)
-    elif bits == 16:
-        _add_fp16(sums, row, column, width, weight)
-    else:
-        _add_fp32(sums, row, column, width, weight)
+def _gather(
+    state: State,
+    request: Request,
+    pooling: Pooling,
+    feature: Pointer[i64],
+    first: i64,
+    end: i64,
+    empty: _Bunch,
+) -> _Bunch:
+    """Fill `empty` with these positions' rows, and prefetch later ones."""
+    addresses, weights, size = empty
+    for position in range(first, end):
+        # A row of the next feature gets a wrong address here, which a prefetch forgives.
+        later = row_at(state, request, feature, min(position + _AHEAD, request.positions - 1))
+        prefetch_bytes(later, feature[ROW_BYTES])
+        addresses[size] = address_of(row_at(state, request, feature, position))
+        weights[size] = pooling.weights[position] if address_of(pooling.weights) else f32(1)
+        size += addresses[size] != 0
+    return _Bunch(addresses, weights, size)
 
 
 @CpuKernel
@@ -104,24 +160,27 @@ def pool_bags(
     task: i64, state: State, request: Request, pooling: Pooling, bags: i64, task_bags: i64
 ) -> None:
     """A task owns `task_bags` bags, and their parts of the result."""
-    sums = _sums()
+    sums, empty = _sums(), _Bunch(_addresses(), _weights(), 0)
     for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
         feature, first, end, start, factor = open_bag(request, pooling, bag)
-        bits, size = feature[BITS], feature[ROW_BYTES]
         for column in range(0, feature[DIM], _SPAN):
             width = min(feature[DIM] - column, _SPAN)
             for at in range(width):
                 sums[at] = f32(0)
-            for position in range(first, end):
-                # A row of the next feature gets a wrong address here, which a prefetch forgives.
-                prefetch_bytes(
-                    row_at(state, request, feature, min(position + _AHEAD, request.positions - 1)),
-                    size,
+            for position in range(first, end, _BUNCH):
+                bunch = _gather(
+                    state, request, pooling, feature, position, min(position + _BUNCH, end), empty
                 )
-                row = row_at(state, request, feature, position)
-                if address_of(row):
-                    weight = pooling.weights[position] if address_of(pooling.weights) else f32(1)
-                    _add_row(bits, sums, row, column, width, weight)
+                if feature[BITS] == 8:
+                    _add_int8(bunch, sums, column, width)
+                elif feature[BITS] == 4:
+                    _add_int4(bunch, sums, column, width)
+                elif feature[BITS] == 2:
+                    _add_int2(bunch, sums, column, width)
+                elif feature[BITS] == 16:
+                    _add_fp16(bunch, sums, column, width)
+                else:
+                    _add_fp32(bunch, sums, column, width)
             for at in range(width):
                 write_float(pooling.out, start + column + at, sums[at] * factor)
 
