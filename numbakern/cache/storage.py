@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,10 +14,16 @@ from numbakern.cache import requests, row_types
 from numbakern.cache.plan import Plan
 from numbakern.cache.sets import COUNTERS, WAYS, State
 from numbakern.cache.table import EmbeddingTable
-from numbakern.runtime.dispatch import Backends
+from numbakern.runtime.dispatch import Backends, place_named
 from numbakern.runtime.dtypes import INT64
 
 BACKENDS = Backends("numbakern.cache")
+
+
+def _release(device: str, fence: Any, memory: Any) -> None:
+    """Queued kernels may still be using `memory`, which is freed or unpinned once this returns."""
+    with place_named(device):
+        fence.wait()
 
 
 class Storage:
@@ -39,6 +46,9 @@ class Storage:
         self.state = State(tags, stamps, rows, counters, plan.keys, plan.sets, plan.slot_bytes)
         with self.turn(place):
             self.clear(place)
+        if self._fence is not None:
+            memory = self.state, self.features, self._exposed
+            weakref.finalize(self, _release, place.device, self._fence, memory).atexit = False
 
     def _expose(self, place: Any, table: EmbeddingTable, first_key: int) -> list[int]:
         size = row_types.row_bytes(table.row_type, table.dim)
@@ -54,12 +64,6 @@ class Storage:
             row_types.BITS[table.row_type],
             0,
         ]
-
-    def __del__(self) -> None:
-        """Queued kernels may still be reading the tables, which are about to be unpinned."""
-        if fence := getattr(self, "_fence", None):
-            with contextlib.suppress(Exception):  # the driver may be shutting down
-                fence.wait()
 
     @contextlib.contextmanager
     def turn(self, place: Any) -> Iterator[None]:

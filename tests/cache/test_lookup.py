@@ -1,5 +1,7 @@
 """What `lookup` returns, which never depends on what is cached."""
 
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -172,3 +174,17 @@ def test_wild_offsets_act_as_their_running_maximum(device, seed, bags):
     repaired = np.maximum.accumulate(np.append(offsets[:-1].clip(0, 500), 500))
     expected = reference.pool([table.to_float()] * 2, indices, repaired)
     assert cache.lookup(device.array(indices), device.array(offsets)).tolist() == expected.tolist()
+
+
+def test_a_table_is_pinned_in_place_while_any_cache_uses_it(cuda):
+    from numbakern.runtime.cuda.driver import is_pinned
+
+    table = nk.EmbeddingTable.from_float(np.ones((100_000, 4)), "fp32")
+    caches = [nk.EmbeddingCache([table], device="cuda") for _ in range(2)]
+    caches.pop()
+    assert is_pinned(table.data.ctypes.data)
+    assert caches[0].lookup([99_999], [0, 1]).tolist() == [[1] * 4]
+    stranger = threading.Thread(target=caches.clear)  # it has no CUDA context
+    stranger.start()
+    stranger.join()
+    assert not is_pinned(table.data.ctypes.data)

@@ -89,8 +89,8 @@ def test_large_vocabularies(device, vocabulary, filters):
     assert_follows(device, row, 1500, 5, **filters)
 
 
-def test_a_tail_finer_than_one_uniform_is_drawn_evenly(device):
-    """Each tail token has chance 1e-8, so one 24-bit uniform would reach only every sixth."""
+def test_a_long_faint_tail_keeps_its_mass(device):
+    """Each tail token has chance 1e-8, which a float32 running sum near 1 would drop."""
     row = np.full(50_000, np.log(1e-8), np.float32)
     row[0] = 0
     tokens = draw_many(device, row, 60_000, seed=3)

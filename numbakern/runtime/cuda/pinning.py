@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
+from typing import Any
 
 import cupy
 import numpy as np
 from cuda.bindings import driver as cu
 
-from numbakern.runtime.cuda.driver import checked
+from numbakern.runtime.cuda.driver import checked, outside_capture
 
 _FOR_EVERY_GPU = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
 #: Pinning takes whole pages, which a small array shares with unrelated data.
@@ -37,12 +38,18 @@ def pin_in_place(array: np.ndarray) -> Pinned | None:
             if cu.cuMemHostRegister(*span, _FOR_EVERY_GPU)[0]:
                 return None
             pinned = _in_place[span] = Pinned(array)
-            weakref.finalize(pinned, _unpin, array).atexit = False
+            weakref.finalize(pinned, _unpin, array, checked(cu.cuCtxGetCurrent())).atexit = False
         return pinned
 
 
-def _unpin(array: np.ndarray) -> None:
-    cu.cuMemHostUnregister(array.ctypes.data)
+def _unpin(array: np.ndarray, context: Any) -> None:
+    """The last reference may go on any thread, even one that has never used CUDA."""
+    checked(cu.cuCtxPushCurrent(context))
+    try:
+        with outside_capture():
+            checked(cu.cuMemHostUnregister(array.ctypes.data))
+    finally:
+        cu.cuCtxPopCurrent()
 
 
 def pinned_bytes(shape: tuple[int, ...]) -> Pinned:
