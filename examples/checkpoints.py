@@ -19,6 +19,7 @@ import numbakern as nk
 
 def load(name: str, qtype: str = "q8_0", device: str = "cpu") -> tuple[Llama, Chat]:
     """`qtype` applies to a checkpoint of floats. A GGUF file keeps its own types."""
+    nk.quantize(np.zeros((1, 1)), "f32").to(device)  # a missing GPU fails now, and with advice
     if name.lower().endswith(".gguf") or Path(name).is_file():
         file = nk.load_gguf(name, device)
         return model_from_gguf(file, device), chat_from_gguf(file.metadata)

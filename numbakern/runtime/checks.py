@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def check_real(name: str, value: Any, lowest: Any, highest: Any) -> float:
         raise TypeError(f"{name} is {value!r}; expected a number")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} is {value}; expected a number from {lowest} to {highest}")
-    return float(value)
+    return float(min(value, sys.float_info.max))  # a Python int can be larger than any float
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

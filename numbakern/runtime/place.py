@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from numbakern.runtime.checks import check_dtype, check_shape
-from numbakern.runtime.dtypes import FLOAT32, INT64, INTEGERS, UINT64
+from numbakern.runtime.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64
 
 #: Whatever a caller passes or gets: a NumPy, CuPy or torch array, or one that can become one.
 Array = Any
@@ -125,13 +125,15 @@ def _from_list(name: str, value: Sequence[Any], floats: bool, unsigned: bool) ->
         array = np.array(value)
     except ValueError:
         raise ValueError(f"{name} is a ragged list; expected rows of equal length") from None
-    if array.dtype.kind in "fO" and not floats and array.size:
-        # NumPy has no one type for seeds on both sides of 2**63, and falls back on these two.
+    if array.dtype in (UINT64, FLOAT64, object) and not floats and array.size:
+        # These are what NumPy makes of integers beyond int64, of which only seeds may have any.
         items = np.array(value, object)
         if all(isinstance(item, (int, np.integer)) for item in items.flat):
-            if not unsigned or not all(-(2**63) <= item < 2**64 for item in items.flat):
-                raise ValueError(f"{name} holds a number beyond 64 bits")
-            return np.array([int(item) % 2**64 for item in items.flat], UINT64).reshape(items.shape)
+            limit = 2**64 if unsigned else 2**63
+            if not all(-(2**63) <= item < limit for item in items.flat):
+                raise ValueError(f"{name} holds too large a number; expected one below {limit}")
+            bits = np.array([int(item) % 2**64 for item in items.flat], UINT64)
+            return bits.view(INT64).reshape(items.shape)
     if array.size and array.dtype.kind not in ("fiu" if floats else "iu"):
         expected = "numbers" if floats else "integers"
         raise TypeError(f"{name} is a list of {array.dtype}; expected {expected}")

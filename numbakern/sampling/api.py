@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numbakern.runtime.checks import check_choice
+from numbakern.runtime.checks import check_choice, is_scalar
 from numbakern.runtime.dispatch import Backends, place_of
 from numbakern.runtime.dtypes import INT32
 from numbakern.runtime.place import Array, Output
@@ -83,5 +83,5 @@ def sample(
 
 
 def _check_no_temperature(temperature: Any) -> None:
-    if not isinstance(temperature, (int, float)) or temperature != 1:
+    if not is_scalar(temperature) or temperature != 1:
         raise ValueError(f"temperature is {temperature!r}; expected 1 with from_probs")

@@ -132,6 +132,7 @@ def test_result_dtypes_and_out(device, dtype):
         ([0, 3, 9], [0, 3], IndexError, r"indices\[1\] is 3; .* table 0, which has 3"),
         ([0, -2], [0, 2], IndexError, r"indices\[1\] is -2"),
         ([0, 2**40], [0, 2], IndexError, r"indices\[1\] is 1099511627776"),
+        ([2**64 - 1], [0, 1], ValueError, "indices holds too large a number"),  # not -1
         ([0, 1, 2], [0, 2, 1, 3], ValueError, r"offsets\[2\] is 1"),
         ([0, 1, 2], [0, 2], ValueError, r"offsets\[1\] is 2"),
         ([0, 1, 2], [1, 3], ValueError, r"offsets\[0\] is 1"),

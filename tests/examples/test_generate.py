@@ -3,6 +3,8 @@ import importlib
 import numpy as np
 import pytest
 
+import numbakern as nk
+from tests.devices import why_no_gpu
 from tests.linear.reference import relative_error
 from tests.runtime.subprocesses import run_python
 
@@ -89,6 +91,12 @@ def test_a_sentence_piece_vocabulary():
 def test_another_architecture_is_refused(tmp_path):
     with pytest.raises(ValueError, match="architecture is 'gpt2'"):
         checkpoints.load(str(tiny_llama.write_folder(tmp_path, model_type="gpt2")))
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_gives_advice(tmp_path):
+    with pytest.raises(nk.CudaUnavailableError, match="pip install"):
+        checkpoints.load(str(tiny_llama.write_folder(tmp_path)), device="cuda")
 
 
 def test_a_seed_repeats_an_answer(device, tmp_path):
