@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -37,7 +37,10 @@ def check_real(name: str, value: Any, lowest: Any, highest: Any) -> float:
         raise TypeError(f"{name} is {value!r}; expected a number")
     if not lowest <= value <= highest:
         raise ValueError(f"{name} is {value}; expected a number from {lowest} to {highest}")
-    return float(min(value, sys.float_info.max))  # a Python int can be larger than any float
+    try:
+        return float(value)
+    except OverflowError:  # a Python int can be larger than any float
+        return math.inf
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
