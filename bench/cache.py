@@ -111,10 +111,8 @@ def _torch_pooler(work: _Workload, torch: Any) -> Callable[[np.ndarray], Any]:
     for table in work.tables:
         header = table.data[:, :4].copy().view(np.float16).astype(np.float32).view(np.uint8)
         packed.append(torch.from_numpy(np.hstack([table.data[:, 4 : 4 + DIM], header])))
-    starts, pool = (
-        torch.arange(0, BATCH * BAG, BAG),
-        torch.ops.quantized.embedding_bag_byte_rowwise_offsets,
-    )
+    starts = torch.arange(0, BATCH * BAG, BAG)
+    pool = torch.ops.quantized.embedding_bag_byte_rowwise_offsets
 
     def run(indices: np.ndarray) -> Any:
         by_table = torch.from_numpy(indices).view(len(packed), -1)
@@ -126,10 +124,8 @@ def _torch_pooler(work: _Workload, torch: Any) -> Callable[[np.ndarray], Any]:
 
 
 def _resident(work: _Workload, nbytes: int) -> Trial:
-    cache, requests = (
-        nk.EmbeddingCache(work.tables, placement="device", on_bad_input="skip"),
-        work.requests(16),
-    )
+    cache = nk.EmbeddingCache(work.tables, placement="device", on_bad_input="skip")
+    requests = work.requests(16)
     ours, peers = work.lookups(cache, requests), {}
     if torch := work.setting.torch:
         pooler = _torch_pooler(work, torch)

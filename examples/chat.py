@@ -50,10 +50,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def chat_from_folder(folder: Path) -> Chat:
     tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    given, template_file = (
-        _read_json(folder / "tokenizer_config.json"),
-        folder / "chat_template.jinja",
-    )
+    given = _read_json(folder / "tokenizer_config.json")
+    template_file = folder / "chat_template.jinja"
     template = (
         template_file.read_text(encoding="utf-8")
         if template_file.exists()

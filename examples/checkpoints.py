@@ -46,10 +46,8 @@ def model_from_gguf(file: Any, device: str) -> Llama:
     scaling = given.get("rope.scaling.type", "none")
     if given.get("expert_count") or scaling not in ("none", "linear"):
         raise ValueError(f"the model has experts or {scaling!r} position scaling; expected neither")
-    weights, heads = (
-        dict(tqdm(file.items(), "Loading", leave=False, disable=None)),
-        given["attention.head_count"],
-    )
+    weights = dict(tqdm(file.items(), "Loading", leave=False, disable=None))
+    heads = given["attention.head_count"]
     head_size = weights["blk.0.attn_q.weight"].shape[0] // heads
     frequencies = _frequencies(given.get("rope.freq_base", 1e4), head_size) / given.get(
         "rope.scaling.factor", 1
@@ -86,10 +84,8 @@ def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
 def _config_from_folder(folder: Path) -> Config:
     given = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     _require_llama(given.get("model_type"))
-    heads, rope = (
-        given["num_attention_heads"],
-        given.get("rope_parameters") or given.get("rope_scaling") or {},
-    )
+    heads = given["num_attention_heads"]
+    rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
     head_size = given.get("head_dim") or given["hidden_size"] // heads
     base = rope.get("rope_theta", given.get("rope_theta", 1e4))
     return Config(
@@ -105,10 +101,8 @@ def _config_from_folder(folder: Path) -> Config:
 
 def model_from_folder(folder: Path, qtype: str, device: str) -> Llama:
     config, weights = _config_from_folder(folder), {}
-    model, names = (
-        Llama(config, weights, device),
-        gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers),
-    )
+    model = Llama(config, weights, device)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     paths = sorted(folder.glob("model*.safetensors"))
     if not paths:
         raise ValueError(f"{folder} has no model*.safetensors; expected weights in that format")

@@ -114,9 +114,7 @@ class Llama:
         return self._project(mixed.transpose(2, 0, 1, 3).reshape(count, -1), f"{name}_output")
 
     def _feed_forward(self, x: Any, layer: int) -> Any:
-        half_gate, up = (
-            self._project(x, f"blk.{layer}.ffn_gate") / 2,
-            self._project(x, f"blk.{layer}.ffn_up"),
-        )
+        half_gate = self._project(x, f"blk.{layer}.ffn_gate") / 2
+        up = self._project(x, f"blk.{layer}.ffn_up")
         silu = half_gate * (1 + self.xp.tanh(half_gate))  # in a form that cannot overflow
         return self._project(silu * up, f"blk.{layer}.ffn_down")

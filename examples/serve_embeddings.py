@@ -80,10 +80,8 @@ def replayed(trace: np.ndarray, batch: int, bag: int) -> Iterator[Request]:
 
 def skewed(options: argparse.Namespace, rng: np.random.Generator) -> Iterator[Request]:
     """Popularity follows Zipf's law, and the popular rows are scattered over the table."""
-    running, rows = (
-        np.cumsum(np.arange(1, options.rows + 1) ** -1.05),
-        rng.permutation(options.rows),
-    )
+    running = np.cumsum(np.arange(1, options.rows + 1) ** -1.05)
+    rows = rng.permutation(options.rows)
     offsets = np.arange(options.tables * options.batch + 1) * options.bag
     for _ in range(options.requests):
         yield rows[np.searchsorted(running, rng.random(offsets[-1]) * running[-1])], offsets
@@ -115,10 +113,8 @@ def main() -> None:
     options, rng = parse_arguments(), np.random.default_rng(0)
     if options.trace:
         trace = read_trace(options.trace)
-        tables, requests = (
-            [random_table(trace.max() + 1, options, rng)],
-            replayed(trace, options.batch, options.bag),
-        )
+        tables = [random_table(trace.max() + 1, options, rng)]
+        requests = replayed(trace, options.batch, options.bag)
     else:
         tables = [random_table(options.rows, options, rng) for _ in range(options.tables)]
         requests = skewed(options, rng)

@@ -99,6 +99,7 @@ def _bunch_adder(vector: Callable[..., Any], scalar: Callable[..., Any]) -> Call
 
     @helper
     def add_vectors(bunch: _Bunch, sums: Pointer[f32], column: i64, vectors: i64) -> None:
+        # `column` is whole vectors already. Masking it shows that to the compiler.
         held = _held_sums()
         for i in unroll(_REGISTERS):
             if i < vectors:

@@ -115,17 +115,13 @@ def _prefetcher(format_: Format) -> Callable[..., Any]:
 def _rounded_adder(format_: Any, set_size: int) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, totals)``, for rounded records."""
     quad, lowest, highest, scale, offset, part_scale, _, parts = format_.codes
-    blocks, block_groups, part_quads = (
-        format_.unit_blocks,
-        format_.block_groups,
-        GROUP_QUADS // parts,
-    )
+    blocks = format_.unit_blocks
+    block_groups = format_.block_groups
+    part_quads = GROUP_QUADS // parts
     add_offsets, has_offset = offset_adder(format_.codes), offset is not no_offset
     dot, fetch_ahead = byte_dot(part_quads, lowest, highest), _prefetcher(format_)
-    one_set, for_each_part = (
-        local_array(FloatVec, set_size),
-        local_array(WordVec, block_groups * parts),
-    )
+    one_set = local_array(FloatVec, set_size)
+    for_each_part = local_array(WordVec, block_groups * parts)
 
     @helper
     def add_block(
@@ -197,14 +193,10 @@ def _precise_adder(format_: Format, set_size: int) -> Callable[..., Any]:
 @variants_from(PRODUCTS)
 def multiplier(format_: Format, rounds: bool, set_size: int) -> CpuKernel:
     add_unit = (_rounded_adder if rounds else _precise_adder)(format_, set_size)
-    unit_words, unit_records = (
-        format_.unit_words,
-        format_.unit_groups * set_size * record_words(rounds),
-    )
-    one_set, set_for_each_stream = (
-        local_array(FloatVec, set_size),
-        local_array(FloatVec, _STREAMS * set_size),
-    )
+    unit_words = format_.unit_words
+    unit_records = format_.unit_groups * set_size * record_words(rounds)
+    one_set = local_array(FloatVec, set_size)
+    set_for_each_stream = local_array(FloatVec, _STREAMS * set_size)
 
     @helper
     def add_to_sums(unit: Pointer[Any], inputs: Pointer[u32], sums: Pointer[Any]) -> None:
@@ -220,16 +212,12 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CpuKernel:
         task: i64, tiles: Tiles, run: i64, records: Records, bias: Floats, out: Floats
     ) -> None:
         """out: [tokens, rows]. A task owns `_STREAMS` runs of `run` rows, and a lane owns a row."""
-        sums, row_words, start = (
-            set_for_each_stream(),
-            tiles.units * unit_words,
-            task * _STREAMS * run,
-        )
+        sums = set_for_each_stream()
+        row_words = tiles.units * unit_words
+        start = task * _STREAMS * run
         for first_token in range(0, records.tokens, set_size):
-            inputs, tokens = (
-                record_of(records, first_token, 0),
-                min(records.tokens - first_token, set_size),
-            )
+            inputs = record_of(records, first_token, 0)
+            tokens = min(records.tokens - first_token, set_size)
             for first_row in range(start, start + run, TILE_ROWS):
                 streams = min((tiles.rows - first_row + run - 1) // run, _STREAMS)
                 for at in unroll(_STREAMS * set_size):
