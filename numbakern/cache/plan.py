@@ -10,7 +10,7 @@ from typing import Any
 from numbakern.cache.row_types import ROW_ALIGNMENT, check_row_type, row_bytes
 from numbakern.cache.sets import METADATA_BYTES, MOST_SETS, MOST_TAGS, WAYS
 from numbakern.cache.table import LARGEST_DIM
-from numbakern.runtime.checks import check_choice, check_integer, check_real
+from numbakern.runtime.checks import check_choice, check_integer, check_real, is_list
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Plan:
 def check_list(name: str, value: Any, expected: str) -> Sequence[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if not isinstance(value, (list, tuple, range)):
+    if not is_list(value):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a list of {expected}")
     if not value:
         raise ValueError(f"{name} is empty; expected a list of {expected}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from numbakern.linear.matrix import BACKENDS, QuantizedMatrix, format_in, home_of, tiles_of
 from numbakern.linear.records import SET_SIZES, Records, record_words
-from numbakern.runtime.checks import check_dtype, check_shape, parse_dtype
+from numbakern.runtime.checks import check_dtype, check_shape, is_list, parse_dtype
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, computed_as
 from numbakern.runtime.operands import IN_ORDER, floats, integers
@@ -73,7 +73,7 @@ def quantized_linear(
 
 
 def _read_bias(place: Any, bias: Array, rows: int) -> Any:
-    if isinstance(bias, (list, tuple)):
+    if is_list(bias):
         shifts = place.small("bias", bias, (FLOAT32,))
     else:
         shifts = place.view("bias", bias)
@@ -94,7 +94,7 @@ def dequantize(
     A row number out of range gives a row of NaN.
     """
     format_, dtype = format_in(w), parse_dtype("dtype", dtype, FLOATS)
-    with home_of(w, None if isinstance(rows, (list, tuple, range)) else rows) as place:
+    with home_of(w, None if is_list(rows) else rows) as place:
         numbers = None if rows is None else place.small("rows", rows, INTEGERS)
         leading = w.shape[:1] if numbers is None else numbers.shape
         output = Output(place, out, (*leading, w.shape[1]), dtype, computed_as(dtype), (numbers,))

@@ -105,10 +105,8 @@ def make_records(x: Floats, columns: i64, records: Records, token_blocks: i32) -
         return
     record[in_group] = codes
     if in_group == 0:
-        whole, front = (
-            float_bits(scale * to_float(code_sum)),
-            float_bits(scale * to_float(half_sum)),
-        )
+        whole = float_bits(scale * to_float(code_sum))
+        front = float_bits(scale * to_float(half_sum))
         store_4_words(record + SCALE, (float_bits(scale), whole, front, code_sum))
 
 
@@ -165,10 +163,8 @@ def _precise_adder(format_: Format, set_size: int) -> Callable[..., Any]:
             for token in unroll(set_size):
                 record, part = inputs + (group * set_size + token) * GROUP, f32(0)
                 for number in unroll(GROUP_QUADS):
-                    quad, x = (
-                        weights(unit, group * GROUP_QUADS + number),
-                        load_4_words(record + number * QUAD),
-                    )
+                    quad = weights(unit, group * GROUP_QUADS + number)
+                    x = load_4_words(record + number * QUAD)
                     for i in unroll(QUAD):
                         part = fma(quad[i], word_to_float(x[i]), part)
                 totals[token] += part  # short sums keep the rounding error down
@@ -183,11 +179,9 @@ def _units_at_once(format_: Format) -> int:
 @variants_from(PRODUCTS)
 def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
     add_unit = (_rounded_adder if rounds else _precise_adder)(format_, set_size)
-    unit_words, groups, at_once = (
-        format_.unit_words,
-        format_.unit_groups,
-        _units_at_once(format_),
-    )
+    unit_words = format_.unit_words
+    groups = format_.unit_groups
+    at_once = _units_at_once(format_)
     set_words, pieces = set_size * record_words(rounds), unit_words // PIECE
     some_units = local_array(u32, at_once * unit_words)
 
@@ -208,10 +202,8 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
 
         A lane owns a row, and each eight lanes take every so-manyth unit of it.
         """
-        tile, first_token = (
-            i64(u32(block_number()) // sets),
-            i64(u32(block_number()) % sets) * set_size,
-        )
+        tile = i64(u32(block_number()) // sets)
+        first_token = i64(u32(block_number()) % sets) * set_size
         source = tiles.words + tile * tiles.units * unit_words * TILE_ROWS
         if thread_number() == 0 and head_start:
             prefetch_span(cast(source, u8), head_start)

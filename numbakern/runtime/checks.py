@@ -17,7 +17,14 @@ def _one_of(options: Collection[Any]) -> str:
 
 def is_scalar(value: Any) -> bool:
     """Whether `value` is a Python or NumPy number, as opposed to an array or a list."""
-    return isinstance(value, (float, int, np.generic, numbers.Number))
+    if isinstance(value, (float, int, np.generic)):
+        return True
+    return not hasattr(value, "ndim") and isinstance(value, numbers.Number)  # which is slow
+
+
+def is_list(value: Any) -> bool:
+    """Whether `value` is a Python sequence that may stand for a small array."""
+    return isinstance(value, (list, tuple, range))
 
 
 def check_integer(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -7,6 +7,7 @@ FLOAT32, FLOAT16, FLOAT64 = np.dtype(np.float32), np.dtype(np.float16), np.dtype
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INT32, INT64, UINT64 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint64)
 UINT8, UINT32 = np.dtype(np.uint8), np.dtype(np.uint32)
+BOOL = np.dtype(np.bool_)
 
 #: The floats that kernels read and write. A dtype's place here is its code inside a kernel.
 KERNEL_FLOATS = (FLOAT32, FLOAT16, BFLOAT16)

@@ -26,6 +26,8 @@ from numba.extending import (
     type_callable,
 )
 
+from numbakern.runtime.cpu.helper_compiler import HelperCompiler
+
 if TYPE_CHECKING:
     u8 = int
     i8 = int
@@ -92,6 +94,7 @@ def helper(function: Function) -> Function:
         return function
 
     cpu_options = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+    cpu_options["pipeline_class"] = HelperCompiler
     for target, options in (("cpu", cpu_options), ("cuda", {})):
         options = {"forceinline": True, "fastmath": False, **options}
         overload(function, target=target, jit_options=options, strict=False)(implementation)
@@ -153,6 +156,12 @@ def address_of(pointer: Any) -> Typed:
     return i64(pointer), lambda c, builder, s, args: builder.ptrtoint(args[0], ir.IntType(64))
 
 
+def _allocate(context: Any, builder: Any, dtype: Any, count: int) -> Any:
+    with builder.goto_entry_block():
+        values = builder.alloca(ir.ArrayType(context.get_value_type(dtype), count))
+    return cgutils.gep_inbounds(builder, values, 0, 0)
+
+
 def local_array(dtype: Any, count: int) -> Any:
     """Make a function that gives `count` uninitialized values, private to the calling thread.
 
@@ -161,11 +170,22 @@ def local_array(dtype: Any, count: int) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            values = builder.alloca(ir.ArrayType(context.get_value_type(dtype), count))
-        return cgutils.gep_inbounds(builder, values, 0, 0)
+        return _allocate(context, builder, dtype, count)
 
     return primitive(lambda: (PointerType(dtype)(), emit))
+
+
+def local_record(record: Any, **counts: int) -> Any:
+    """`local_array`, for a `NamedTuple` of pointers. A field not in `counts` has one value."""
+    fields = inspect.get_annotations(record)
+    result = types.BaseTuple.from_types(list(fields.values()), record)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sizes = ((kind.dtype, counts.get(name, 1)) for name, kind in fields.items())
+        pointers = [_allocate(context, builder, *size) for size in sizes]
+        return context.make_tuple(builder, result, pointers)
+
+    return primitive(lambda: (result(), emit))
 
 
 @primitive
@@ -192,6 +212,14 @@ def _counter_of_zeros(name: str) -> Any:
 leading_zeros, trailing_zeros = _counter_of_zeros("ctlz"), _counter_of_zeros("cttz")
 
 
+@primitive
+def count_ones(value: Any) -> Typed:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, f"llvm.ctpop.i{args[0].type.width}", args[0].type, args)
+
+    return value(value), emit
+
+
 def _atomic(operation: str) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw(operation, args[0], args[1], "monotonic")
@@ -213,7 +241,7 @@ float_to_half = per_device("float_to_half", 1)
 #: ``at_most(value, limit)`` and ``at_least(value, limit)`` give `limit` for a NaN `value`.
 #: On the GPU, they also give `value` for a NaN `limit`.
 at_most, at_least = per_device("at_most", 2), per_device("at_least", 2)
-#: Two to a power of at most 0, to about 2e-7. Results below the normal range are 0.
+#: Two to a power of at most 1, to about 2e-7. Results below the normal range are 0.
 exp2 = per_device("exp2", 1)
 #: ``a * b + c``, fused where the processor can.
 fma = per_device("fma", 3)

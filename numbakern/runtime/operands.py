@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from numbakern.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32, KERNEL_FLOATS
 from numbakern.runtime.language import (
+    Lanes,
     Pointer,
     address_of,
     bits_to_float,
@@ -98,13 +99,17 @@ def read_float(source: Floats, index: i64) -> f32:
 
 
 @helper
+def nearest_bfloat16(bits: Lanes) -> Lanes:
+    """From the bits of a float32. Rounding could carry a NaN's payload into its sign."""
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@helper
 def write_float(target: Floats, index: i64, value: f32) -> None:
     if target.code == FLOAT16_CODE:
         cast(target.data, u16)[index] = float_to_half(value)
     elif target.code == BFLOAT16_CODE:
-        bits = float_bits(value)
-        nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        # Rounding could carry a NaN's payload into its exponent and sign.
-        cast(target.data, u16)[index] = nearest_even if value == value else 0x7FC0
+        nearest = nearest_bfloat16(float_bits(value))
+        cast(target.data, u16)[index] = nearest if value == value else 0x7FC0
     else:
         cast(target.data, f32)[index] = value

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from numbakern.runtime.checks import check_dtype, check_shape
+from numbakern.runtime.checks import check_dtype, check_shape, is_list
 from numbakern.runtime.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, UINT64
 
 #: Whatever a caller passes or gets: a NumPy, CuPy or torch array, or one that can become one.
@@ -110,7 +110,7 @@ class Place(ABC):
         numbers come out as float32.
         """
         wants_floats = FLOAT32 in dtypes
-        if isinstance(value, (list, tuple, range)):
+        if is_list(value):
             if self.is_capturing():
                 raise ValueError(f"{name} is a list during graph capture; expected a GPU array")
             array = _from_list(name, value, wants_floats, UINT64 in dtypes)
@@ -158,22 +158,30 @@ class Output:
         dtype: np.dtype,
         computed: np.dtype,
         inputs: Iterable[Native | None] = (),
+        name: str = "out",
     ) -> None:
         self._place, self._out = place, out
         if out is None:
             final, direct = place.empty(shape, dtype), dtype == computed
         else:
-            final = place.view("out", out)
-            check_dtype("out", final.dtype, (dtype,))
-            check_shape("out", final, shape)
+            final = place.view(name, out)
+            check_dtype(name, final.dtype, (dtype,))
+            check_shape(name, final, shape)
             if not place.is_writable(out, final):
-                raise ValueError("out is read-only; expected a writable array")
+                raise ValueError(f"{name} is read-only; expected a writable array")
             direct = final.dtype == computed and place.is_dense(final)
             for array in inputs:
                 if direct and array is not None and place.overlap(final, array):
                     direct = False
         self._final = final
         self.target = final if direct else place.empty(shape, computed)
+
+    def load(self) -> None:
+        """For a kernel that adds to its target: start from what `out` holds, or from zeros."""
+        if self._out is None:
+            self._place.fill_bytes(self.target, 0)
+        elif self.target is not self._final:
+            self._place.copy(self.target, self._final)
 
     def deliver(self) -> Array:
         if self.target is not self._final:

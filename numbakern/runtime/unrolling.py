@@ -1,7 +1,11 @@
-"""``for i in unroll(n)``: a loop that LLVM must unroll, so that `i` is a constant in each copy.
+"""Loops for which the kernel, and not LLVM, decides whether they are unrolled.
 
-Left to its own cost model, LLVM keeps long loops rolled. Register arrays then move to memory, and
-the shifts and masks of a weight format are computed at run time.
+``for i in unroll(n)`` makes `i` a constant in each copy. Left to its own cost model, LLVM keeps
+long loops rolled. Register arrays then move to memory, and the shifts and masks of a weight format
+are computed at run time.
+
+``for i in span(start, stop, step)`` stays a bare 32-bit loop. `range` first works out a 64-bit
+count, which on a GPU can take longer than a short loop's work.
 """
 
 from __future__ import annotations
@@ -15,36 +19,60 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
-from numbakern.runtime.language import Typed, i64, primitive
+from numbakern.runtime.language import Typed, i32, i64, primitive
 
 
-class _UnrolledRange(types.SimpleIteratorType):
-    def __init__(self) -> None:
-        super().__init__("UnrolledRange", i64)
+class _Loop(types.SimpleIteratorType):
+    def __init__(self, index: Any, wish: str) -> None:
+        self.wish = wish
+        super().__init__(f"Loop({index}, {wish})", index)
 
 
-@register_model(_UnrolledRange)
-class _UnrolledRangeModel(models.StructModel):
+class _Bounds(types.SimpleIterableType):
+    """Unlike its iterator, it can be returned from a helper."""
+
+    def __init__(self, loop: _Loop) -> None:
+        super().__init__(f"Bounds({loop})", loop)
+
+
+@register_model(_Loop)
+class _LoopModel(models.StructModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, [("next", types.EphemeralPointer(i64)), ("stop", i64)])
+        index = kind.yield_type
+        fields = [("next", types.EphemeralPointer(index)), ("stop", index), ("step", index)]
+        super().__init__(manager, kind, fields)
+
+
+@register_model(_Bounds)
+class _BoundsModel(models.StructModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        index = kind.iterator_type.yield_type
+        super().__init__(manager, kind, [(name, index) for name in ("start", "stop", "step")])
 
 
 @primitive
 def unroll(count: Any) -> Typed:
     """Count from 0 up to `count`, which must be a constant once helpers are inlined."""
-    result = _UnrolledRange()
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        state = context.make_helper(builder, result)
-        state.next, state.stop = cgutils.alloca_once_value(builder, args[0].type(0)), args[0]
-        return state._getvalue()
+        return cgutils.make_anonymous_struct(builder, [args[0].type(0), args[0], args[0].type(1)])
 
-    return result(i64), emit
+    return _Bounds(_Loop(i64, "full"))(i64), emit
 
 
-@lower_builtin("getiter", _UnrolledRange)
+@primitive
+def span(start: Any, stop: Any, step: Any) -> Typed:
+    """`step` is positive."""
+    signature = _Bounds(_Loop(i32, "disable"))(i32, i32, i32)
+    return signature, lambda c, builder, s, args: cgutils.make_anonymous_struct(builder, args)
+
+
+@lower_builtin("getiter", _Bounds)
 def _iterate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    return args[0]
+    start, stop, step = cgutils.unpack_tuple(builder, args[0], 3)
+    state = context.make_helper(builder, signature.return_type)
+    state.next, state.stop, state.step = cgutils.alloca_once_value(builder, start), stop, step
+    return state._getvalue()
 
 
 def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
@@ -52,27 +80,27 @@ def _advance(context: Any, builder: Any, signature: Any, args: Any, result: Any)
     index = builder.load(state.next)
 
     def step() -> None:
-        builder.store(builder.add(index, index.type(1)), state.next)
+        builder.store(builder.add(index, state.step), state.next)
 
     step()
     result.set_valid(builder.icmp_signed("<", index, state.stop))
     result.yield_(index)
-    _mark_back_edges(builder, step)
+    _mark_back_edges(builder, signature.args[0].wish, step)
 
 
-@lower_builtin("iternext", _UnrolledRange)
+@lower_builtin("iternext", _Loop)
 def _lower_advance(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     # Not a stacked decorator: numba-cuda passes over a lowering whose module is Numba's own.
     return iternext_impl(RefType.UNTRACKED)(_advance)(context, builder, signature, args)
 
 
-def _mark_back_edges(builder: Any, step: Callable[[], None]) -> None:
+def _mark_back_edges(builder: Any, wish: str, step: Callable[[], None]) -> None:
     """LLVM reads the hint from the jumps back to this block, which Numba has yet to emit.
 
     A block with nothing but such a jump would be folded away with its hint, so each repeats `step`.
     """
     module, header = builder.module, builder.block
-    hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.full")])
+    hint = module.add_metadata([ir.MetaDataString(module, f"llvm.loop.unroll.{wish}")])
     loop = ir.values.MDValue(module, [], name=str(len(module.metadata)))
     loop.operands = (loop, hint)
 

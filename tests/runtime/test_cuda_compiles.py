@@ -44,6 +44,7 @@ def test_a_kernel_compiles_to_machine_code(name, capability):
     assert compiler.to_cubin(ptx, capability).startswith(b"\x7fELF")
     assert ".f64" not in ptx, "a float literal or a uint64 has widened arithmetic to float64"
     assert not re.search(r"^\s*\.local", ptx, re.MULTILINE), "a local array has left the registers"
+    assert not re.search(r"bar\.sync|barrier\S*aligned", ptx), "it hangs if a warp is split"
     assert ("griddepcontrol.wait" in ptx) == (capability >= (9, 0)), "it must call wait_for_inputs"
 
 

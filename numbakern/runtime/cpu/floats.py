@@ -15,8 +15,8 @@ from numbakern.runtime.language import Typed, call_llvm, f32, i32
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 #: Adding this to a small float leaves its nearest integer in the low bits of the sum.
 ROUNDING_BIAS = 1.5 * 2**23
-#: A Chebyshev fit of ``(2**x - 1) / x`` on [-0.5, 0.5], highest power first.
-_EXP2_TERMS = (1.54531629e-4, 1.33908634e-3, 9.61808256e-3, 5.55035711e-2, 0.240226508, 0.693147188)
+#: ``1 + x * polynomial`` is a minimax fit of ``2**x`` on [-0.5, 0.5]. Highest power first.
+_EXP2_TERMS = (1.32647272e-3, 9.67151281e-3, 5.55073374e-2, 0.240222421, 0.693146978)
 
 
 def _defines(declared: Any, operand: Any, result: Any) -> Callable[[Callable[..., Any]], Any]:

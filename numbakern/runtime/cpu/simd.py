@@ -213,6 +213,13 @@ def resize(dtype: Any, vec: Any) -> Typed:
 
 
 @primitive
+def truncate(vec: Any) -> Typed:
+    """Each float lane, which must be in range, as an int32 rounded toward zero."""
+    result = Vec(i32, vec.lanes)
+    return result(vec), lambda c, builder, s, args: builder.fptosi(args[0], result.llvm)
+
+
+@primitive
 def select(condition: Any, vec: Any, otherwise: Any) -> Typed:
     """`vec` in the lanes where `condition` holds, and `otherwise` in the rest."""
 

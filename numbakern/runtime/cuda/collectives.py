@@ -29,6 +29,7 @@ from numbakern.runtime.language import (
     primitive,
     u32,
 )
+from numbakern.runtime.team import Team
 from numbakern.runtime.unrolling import unroll
 
 
@@ -47,11 +48,9 @@ def _shuffle(mode: str, clamp: int) -> Any:
     return primitive(shuffle)
 
 
-from_lane, from_lane_xor, from_lane_below = (
-    _shuffle("idx", 31),
-    _shuffle("bfly", 31),
-    _shuffle("up", 0),
-)
+from_lane = _shuffle("idx", 31)
+from_lane_xor = _shuffle("bfly", 31)
+from_lane_below = _shuffle("up", 0)
 #: A word whose bit `i` tells whether lane `i` passed a true value.
 ballot = instruction(
     "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}", u32, u32, ordered=True
@@ -67,6 +66,10 @@ def lane_number() -> i32:
 def warp_number() -> i32:
     """This warp's number in its block."""
     return i32(thread_number() >> 5)
+
+
+def block_team(threads: int) -> Team:
+    return Team(threads, thread_number, sync_block, shared_array)
 
 
 def warp_reduction(combine: Callable[[Any, Any], Any]) -> Any:
@@ -114,7 +117,7 @@ def _add_integers(a: i32, b: i32) -> i32:
 
 
 @helper
-def _larger(a: i32, b: i32) -> i32:
+def _larger(a: Any, b: Any) -> Any:
     return max(a, b)
 
 
@@ -128,12 +131,50 @@ def warp_max(value: i32) -> i32:
     return _warp_max_at_once(value) if is_hopper() else warp_max_by_shuffles(i32(value))
 
 
+_warp_total_at_once = instruction("redux.sync.add.s32 $0, $1, -1;", i32, i32, ordered=True)
+
+
+@helper
+def warp_total(value: i32) -> i32:
+    return _warp_total_at_once(value) if is_hopper() else warp_count(i32(value))
+
+
 block_sum = _block_reduction(_add_floats, warp_sum, f32)
 block_total = _block_reduction(_add_integers, warp_count, i32)
-block_max = _block_reduction(_larger, warp_max, i32)
 
 
-def block_scan(combine: Callable[[Any, Any], Any], dtype: Any) -> Any:
+def block_maximum() -> Any:
+    """Make another `block_max`, which may follow the first with no barrier between."""
+    return _block_reduction(_larger, warp_max, i32)
+
+
+block_max = block_maximum()
+
+
+def _warp_scan(operation: str, dtype: Any) -> Any:
+    """Make ``scan(value)``, which gives the running value through this lane.
+
+    The shuffle itself tells whether a lane that far below exists, which spares five comparisons.
+    """
+    steps = "".join(
+        f"shfl.sync.up.b32 below|p, mine, {1 << step}, 0, -1; @p {operation} mine, below, mine;"
+        for step in range(5)
+    )
+    text = f"{{.reg .pred p; .reg .b32 mine, below; mov.b32 mine, $1; {steps} mov.b32 $0, mine;}}"
+    return instruction(text, dtype, dtype, ordered=True)
+
+
+warp_running_sum, _warp_running_count = _warp_scan("add.rn.f32", f32), _warp_scan("add.s32", i32)
+
+
+@helper
+def warp_running_max(running: Any) -> Any:
+    for step in unroll(5):
+        running = max(running, from_lane_below(running, 1 << step))  # the lowest get their own
+    return running
+
+
+def _block_scan(combine: Callable[[Any, Any], Any], scan_warp: Any, dtype: Any) -> Any:
     """Make ``scan(value, warps)``, which gives the running value through this thread, and the last.
 
     Zero must be neutral for `combine`. A barrier must come between two calls of one scan.
@@ -142,26 +183,39 @@ def block_scan(combine: Callable[[Any, Any], Any], dtype: Any) -> Any:
 
     @helper
     def scan(value: Any, warps: i64) -> tuple[Any, Any]:
-        running = dtype(value)
-        for step in unroll(5):
-            below = from_lane_below(running, 1 << step)
-            if lane_number() >= 1 << step:
-                running = combine(below, running)
+        running = scan_warp(dtype(value))
         if lane_number() == WARP - 1:
             partials()[warp_number()] = running
         sync_block()
-        before = whole = dtype(0)
-        for warp in unroll(warps):
-            if warp == warp_number():
-                before = whole
-            whole = combine(whole, partials()[warp])
-        return combine(before, running), whole
+        through = partials()[min(lane_number(), i32(warps - 1))]
+        for step in unroll(5):
+            if 1 << step < warps:
+                below = from_lane_below(through, 1 << step)
+                through = combine(below if lane_number() >= 1 << step else dtype(0), through)
+        before = from_lane(through, warp_number() - 1)
+        return combine(before if warp_number() else dtype(0), running), from_lane(
+            through, warps - 1
+        )
 
     return scan
 
 
-running_sum, running_count = block_scan(_add_floats, f32), block_scan(_add_integers, i32)
-running_max = block_scan(_larger, i32)
+running_sum = _block_scan(_add_floats, warp_running_sum, f32)
+running_max = _block_scan(_larger, warp_running_max, i32)
+_count_partials = shared_array(i32, WARP)
+
+
+@helper
+def running_count(value: i32, warps: i64) -> tuple[i32, i32]:
+    """`running_sum` for integers, whose sums need no order."""
+    running = _warp_running_count(value)
+    if lane_number() == WARP - 1:
+        _count_partials()[warp_number()] = running
+    sync_block()
+    partial = _count_partials()[lane_number()] if lane_number() < warps else i32(0)
+    before = warp_total(partial if lane_number() < warp_number() else i32(0))
+    return i32(before + running), warp_total(partial)
+
 
 _cluster_rank = instruction("mov.u32 $0, %cluster_ctarank;", i32)
 _cluster_size = instruction("mov.u32 $0, %cluster_nctarank;", i32)
@@ -203,7 +257,7 @@ def cluster_number() -> i32:
 
 @helper
 def meet_cluster() -> None:
-    """Wait until every block of the cluster has started, and so has its shared memory."""
+    """Wait until the cluster's other blocks have come this far. It orders no writes."""
     if is_hopper() and cluster_size() > 1:
         _meet_cluster()
 

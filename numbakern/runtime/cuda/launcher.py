@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
-from numba import types
 
 from numbakern.runtime.cuda.driver import Gpu, checked, failure, outside_capture
-from numbakern.runtime.language import PointerType, f32, i32, i64, u32, u64
+from numbakern.runtime.cuda.packing import packer, partial_packer
 
 if TYPE_CHECKING:
     from numbakern.runtime.cuda.kernel import CudaKernel
 
-_STRUCT_CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f"}
 _MOST_PARAMETER_BYTES = 4096
 _LARGEST_CLUSTER = 16
 
@@ -34,18 +32,6 @@ class _ParameterBuffer(threading.local):
 
 
 _buffer = _ParameterBuffer()
-
-
-def _flattened(parameters: tuple[Any, ...]) -> tuple[list[Any], list[slice]]:
-    """Numba passes a tuple as its fields. Give those, and the steps that spread tuples in turn."""
-    kinds, steps, at = list(parameters), [], 0
-    while at < len(kinds):
-        if isinstance(kinds[at], types.BaseTuple):
-            steps.append(slice(at, at + 1))
-            kinds[steps[-1]] = kinds[at]
-        else:
-            at += 1
-    return kinds, steps
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,10 +64,8 @@ class Launcher:
         with outside_capture():
             module = checked(cu.cuModuleLoadData(cubin))
             self._function = checked(cu.cuModuleGetFunction(module, entry))
-        leaves, self._spreads = _flattened(kernel.parameters)
-        self._pointers = [at for at, kind in enumerate(leaves) if isinstance(kind, PointerType)]
-        codes = ("Q" if isinstance(kind, PointerType) else _STRUCT_CODES[kind] for kind in leaves)
-        self._layout = struct.Struct("@Q" + "".join(codes))
+        self._pack = packer(kernel.parameters)
+        self._parameters = kernel.parameters
         self._threads, self._is_hopper = kernel.threads, gpu.is_hopper
 
     @functools.cached_property
@@ -98,13 +82,21 @@ class Launcher:
     def launch(
         self, stream: int, blocks: int, threads: int, cluster: int, arguments: tuple[Any, ...]
     ) -> None:
-        flat = list(arguments)
-        for step in self._spreads:
-            flat[step] = flat[step.start]
-        for at in self._pointers:
-            if type(flat[at]) is not int:
-                flat[at] = flat[at].data.ptr
-        self._layout.pack_into(_buffer.bytes, 0, self._layout.size - 8, *flat)
+        self._pack(_buffer.bytes, arguments)
         config = _configuration(stream, blocks, threads, cluster, self._is_hopper)
         if status := cu.cuLaunchKernelEx(config, self._function, 0, _buffer.extra)[0]:
             raise failure(status)
+
+    def bind(
+        self, blocks: int, threads: int, cluster: int, arguments_for: Callable[..., tuple[Any, ...]]
+    ) -> Callable[..., None]:
+        """Make ``launch(place, *changing)``, which is quicker. See `partial_packer`."""
+        pack, function = partial_packer(self._parameters, arguments_for), self._function
+
+        def launch(place: Any, *changing: Any) -> None:
+            pack(_buffer.bytes, *changing)
+            config = _configuration(place.stream, blocks, threads, cluster, self._is_hopper)
+            if status := cu.cuLaunchKernelEx(config, function, 0, _buffer.extra)[0]:
+                raise failure(status)
+
+        return launch

@@ -104,16 +104,25 @@ def shared_array(dtype: Any, count: int) -> Any:
         variable = builder.module.globals.get(name)
         if variable is None:
             variable = ir.GlobalVariable(builder.module, kind, name, _SHARED_SPACE)
-            variable.initializer, variable.linkage, variable.align = (
-                kind(ir.Undefined),
-                "linkonce_odr",
-                16,
-            )
+            variable.initializer = kind(ir.Undefined)
+            variable.linkage = "linkonce_odr"
+            variable.align = 16
         return cgutils.gep_inbounds(
             builder, builder.addrspacecast(variable, kind.as_pointer()), 0, 0
         )
 
     return primitive(lambda: (PointerType(dtype)(), emit))
+
+
+@primitive
+def shared_address(pointer: Any) -> Typed:
+    """The 32-bit address by which instructions name a spot in the block's shared memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        in_shared = builder.addrspacecast(args[0], args[0].type.pointee.as_pointer(_SHARED_SPACE))
+        return builder.ptrtoint(in_shared, ir.IntType(32))
+
+    return i32(pointer), emit
 
 
 def _vector_access(words: int) -> tuple[Any, Any]:
@@ -147,6 +156,23 @@ stream_4_words = instruction(
     i64,
     ordered=True,
 )
+#: These write words at an address, and leave the L2 cache to data that is used again.
+stream_out_2_words = instruction(
+    "st.global.cs.v2.u32 [$0], {$1, $2};", None, i64, u32, u32, ordered=True
+)
+stream_out_4_words = instruction(
+    "st.global.cs.v4.u32 [$0], {$1, $2, $3, $4};", None, i64, *[u32] * 4, ordered=True
+)
+#: ``one_if_at_least(value, limit)`` is 1.0 or 0.0. A comparison's result takes three times as long
+#: to reach an instruction, and a thread can hold only seven.
+one_if_at_least = instruction("set.ge.f32.f32 $0, $1, $2;", f32, f32, f32)
+#: ``add_in_shared_if(address, value, condition)`` is atomic, and needs no branch.
+add_in_shared_if = instruction(
+    "{.reg .pred p; setp.ne.u32 p, $2, 0; @p red.shared.add.s32 [$0], $1;}",
+    None,
+    *[i32] * 3,
+    ordered=True,
+)
 #: ``dp4a(a, b, total)`` adds the products of four pairs of signed bytes.
 dp4a = instruction("dp4a.s32.s32 $0, $1, $2, $3;", i32, u32, u32, i32)
 #: ``permute(a, b, selector)`` picks four of the eight bytes by the selector's nibbles.
@@ -154,7 +180,9 @@ permute = instruction("prmt.b32 $0, $1, $2, $3;", u32, u32, u32, u32)
 #: A product that the compiler may not fuse into a sum, as it would in some copies and not others.
 rounded_product = instruction("mul.rn.f32 $0, $1, $2;", f32, f32, f32)
 round_to_int = instruction("cvt.rni.s32.f32 $0, $1;", i32, f32)
-sync_block = instruction("bar.sync 0;", None, ordered=True)
+#: Not `bar.sync`, which hangs unless a warp arrives at one instruction: Python 3.12 gives each
+#: branch its own copy of a function's last call.
+sync_block = instruction("barrier.sync 0;", None, ordered=True)
 
 for _declared, _text, _result, *_operands in (
     (language.to_float, "cvt.rn.f32.s32 $0, $1;", f32, i32),
