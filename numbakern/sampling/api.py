@@ -1,19 +1,19 @@
-"""The public samplers: check, then dispatch."""
+"""The fused sampler."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from numbakern.runtime.checks import check_choice, is_scalar
-from numbakern.runtime.dispatch import Backends, place_of
+from numbakern.runtime.checks import is_scalar
+from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import INT32
-from numbakern.runtime.place import Array, Output
-from numbakern.sampling.arguments import Arguments
-from numbakern.sampling.rules import Draws, Filters
+from numbakern.runtime.operands import ABSENT
+from numbakern.runtime.place import Array
+from numbakern.sampling.arguments import Arguments, is_joint
+from numbakern.sampling.passes import NO_TOKEN
+from numbakern.sampling.plan import Tokens
+from numbakern.sampling.repeats import sample_again
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES
-
-_BACKENDS = Backends("numbakern.sampling")
 
 
 def sample(
@@ -59,26 +59,23 @@ def sample(
         >>> sample(np.array([[0.0, 9.0, 1.0]]), temperature=0.8, top_p=0.9, seed=7)
         array([1], dtype=int32)
     """
-    check_choice("filter_order", filter_order, ("top_k_first", "joint"))
+    settings = temperature, top_k, top_p, min_p, is_joint("filter_order", filter_order)
+    weighting = PROBABILITIES if from_probs else LOGITS
     if from_probs:
         _check_no_temperature(temperature)
     with place_of("logits", logits) as place:
-        given = Arguments(place, "logits", logits, indices)
-        filters = Filters(
-            given.real("temperature", temperature, math.inf),
-            given.top_k(top_k),
-            given.real("top_p", top_p, 1),
-            given.real("min_p", min_p, 1),
-            int(filter_order == "joint"),
-        )
-        draws = Draws(given.rows, given.seed(seed), given.counter("offset", offset))
-        batch = given.batch(bitmask)
-        output = Output(place, out, given.output_shape, INT32, INT32, given.arrays)
-        if not batch.rows:  # any index is out of range, and a kernel would read row 0's settings
-            place.fill_bytes(output.target, 0xFF)
-        elif output.target.size:
-            weighting = PROBABILITIES if from_probs else LOGITS
-            _BACKENDS[place].sample(place, weighting, batch, filters, draws, output.target)
+        array = place.view("logits", logits)
+        if bitmask is None and indices is None and out is None:
+            ids = sample_again(place, "logits", array, weighting, settings, seed, offset, NO_TOKEN)
+            if ids is not None:
+                return ids
+        given = Arguments(place, "logits", array)
+        if indices is not None:
+            given.choose_rows("indices", indices, "logits")
+        filters, draws = given.filters(*settings), given.draws(seed, offset)
+        batch, output = given.batch(bitmask), given.output(out, given.output_shape, INT32)
+        tokens = Tokens(output.target, ABSENT, False, NO_TOKEN)
+        given.sample(weighting, batch, filters, draws, tokens)
         return output.deliver()
 
 

@@ -1,4 +1,4 @@
-"""Check a sampler's arguments and turn them into what the kernels take."""
+"""Check the arguments of the sampling functions, and turn them into what the kernels take."""
 
 from __future__ import annotations
 
@@ -10,101 +10,180 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.checks import check_dtype, check_integer, check_real, check_shape, is_scalar
+from numbakern.runtime.checks import (
+    check_choice,
+    check_dtype,
+    check_integer,
+    check_real,
+    check_shape,
+    is_list,
+    is_scalar,
+)
+from numbakern.runtime.dispatch import Backends
 from numbakern.runtime.dtypes import FLOATS, INT32, INT64, INTEGERS, UINT32, UINT64, computed_as
 from numbakern.runtime.operands import ABSENT, IN_ORDER, Integers, Setting, integers, setting
-from numbakern.runtime.place import Array, Native, Place
+from numbakern.runtime.place import Array, Native, Output, Place
 from numbakern.sampling.ordering import LARGEST_VOCABULARY
-from numbakern.sampling.rows import divide
-from numbakern.sampling.rules import Batch
+from numbakern.sampling.plan import Draws, Filters, Tokens
+from numbakern.sampling.rows import Batch, divide
+from numbakern.sampling.weighting import Weighting
 
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-_MOST_OUTPUTS = 2**31 - 1  # a launch's most blocks
+BACKENDS = Backends("numbakern.sampling")
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+MOST_TASKS = 2**31 - 1  # a launch's most blocks
+_ORDERS = ("top_k_first", "joint")
+#: The arguments of `Arguments.filters`, in order.
+Settings = tuple[Any, Any, Any, Any, bool]
+
+
+def is_joint(name: str, order: Any) -> bool:
+    return check_choice(name, order, _ORDERS) == "joint"
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _scalar_setting(name: str, value: Any, highest: float) -> Setting:
-    return setting(min(check_real(name, value, 0, highest), _LARGEST_FLOAT32))
+def _scalar_setting(name: str, value: Any, lowest: float, highest: float) -> Setting:
+    return setting(min(check_real(name, value, lowest, highest), LARGEST_FLOAT32))
+
+
+def refuse_frozen_seed(place: Place) -> None:
+    if place.is_capturing():
+        raise ValueError(
+            "seed is None during graph capture, where it would freeze; expected a seed, "
+            "with an offset in a GPU array that changes between replays"
+        )
+
+
+def fresh_seed(place: Place) -> int:
+    refuse_frozen_seed(place)
+    return int.from_bytes(os.urandom(8), "little", signed=True)
 
 
 class Arguments:
-    """The arguments of one call. `arrays` collects those that its output must not overwrite."""
+    """The arguments of one call on rows `values`, of shape ``(..., V)``.
 
-    __slots__ = ("arrays", "output_shape", "place", "row_shape", "rows", "values")
+    `arrays` collects those that an output must not overwrite.
+    """
 
-    def __init__(self, place: Place, name: str, values: Array, indices: Array | None) -> None:
+    __slots__ = (
+        "arrays",
+        "dtype",
+        "output_shape",
+        "place",
+        "row_shape",
+        "rows",
+        "values",
+        "vocabulary",
+    )
+
+    def __init__(self, place: Place, name: str, values: Array) -> None:
         array = place.view(name, values)
-        dtype = check_dtype(name, array.dtype, FLOATS)
-        if array.ndim == 0 or not 1 <= array.shape[-1] <= LARGEST_VOCABULARY:
+        self.dtype, shape = check_dtype(name, array.dtype, FLOATS), array.shape
+        if not shape or not 1 <= shape[-1] <= LARGEST_VOCABULARY:
             raise ValueError(
-                f"{name} has shape {array.shape}; expected (..., V) "
+                f"{name} has shape {shape}; expected (..., V) "
                 f"with a vocabulary V from 1 to {LARGEST_VOCABULARY}"
             )
-        self.place, self.arrays = place, []
-        self.output_shape = self.row_shape = array.shape[:-1]
-        self.rows = IN_ORDER
-        if indices is not None:
-            if array.ndim != 2:
-                raise ValueError(f"{name} has shape {array.shape}; expected 2-D with indices")
-            rows = self._small("indices", indices, INTEGERS)
-            self.output_shape, self.rows = rows.shape, integers(rows)
-        if math.prod(self.output_shape) > _MOST_OUTPUTS:
-            raise ValueError(
-                f"the result has shape {self.output_shape}; expected under 2**31 tokens"
-            )
-        self.values = place.dense(array, computed_as(dtype))
-        self.arrays.append(self.values)
+        if array.size // shape[-1] > MOST_TASKS:
+            raise ValueError(f"{name} has shape {shape}; expected under 2**31 rows")
+        self.place, self.rows, self.vocabulary = place, IN_ORDER, shape[-1]
+        self.output_shape = self.row_shape = shape[:-1]
+        self.values = place.dense(array, computed_as(self.dtype))
+        self.arrays = [self.values]
 
-    def _small(self, name: str, value: Array, dtypes: Sequence[np.dtype]) -> Native:
+    def small(self, name: str, value: Array, dtypes: Sequence[np.dtype]) -> Native:
         array = self.place.small(name, value, dtypes)
         self.arrays.append(array)
         return array
 
+    def choose_rows(self, name: str, indices: Array, rows_name: str) -> Native:
+        """Give the call an output for each of `indices`, in place of one for each row."""
+        if self.values.ndim != 2:
+            raise ValueError(f"{rows_name} has shape {self.values.shape}; expected 2-D with {name}")
+        array = self.small(name, indices, INTEGERS)
+        if array.size > MOST_TASKS:
+            raise ValueError(f"{name} has shape {array.shape}; expected under 2**31 entries")
+        self.output_shape, self.rows = array.shape, integers(array)
+        return array
+
     def _entries(self, name: str, value: Array, dtypes: Sequence[np.dtype], shape: Any) -> Native:
         """One entry for each element of `shape`, or a single one that serves them all."""
-        array = self._small(name, value, dtypes)
+        array = self.small(name, value, dtypes)
         if array.ndim and array.shape != (math.prod(shape),):
             check_shape(name, array, shape)
         return array
 
-    def batch(self, bitmask: Array | None) -> Batch:
-        vocabulary = self.values.shape[-1]
+    def lists(self, name: str, value: Array, dtypes: Sequence[np.dtype]) -> Native:
+        """An array with a last axis of any length for each row."""
+        array = self.small(name, value, dtypes)
+        check_shape(name, array, (*self.row_shape, array.shape[-1] if array.ndim else 0))
+        return array
+
+    def batch(self, bitmask: Array | None = None) -> Batch:
+        vocabulary = self.vocabulary
         allowed, words, length = ABSENT, 0, vocabulary
         if bitmask is not None:
-            allowed = self._small("bitmask", bitmask, (INT32, UINT32, INT64))
-            if isinstance(bitmask, (list, tuple)):
+            allowed = self.lists("bitmask", bitmask, (INT32, UINT32, INT64))
+            if is_list(bitmask):
                 allowed = self.place.dense(allowed, INT32)
             check_dtype("bitmask", allowed.dtype, (INT32, UINT32))
-            words = allowed.shape[-1] if allowed.ndim else 0
-            check_shape("bitmask", allowed, (*self.row_shape, words))
+            words = allowed.shape[-1]
             length = min(vocabulary, 32 * words)
         rows = self.values.size // vocabulary
         return Batch(self.values, allowed, rows, words, vocabulary, length, *divide(vocabulary))
 
-    def real(self, name: str, value: Any, highest: float) -> Setting:
-        """A setting from 0 to `highest`, for all rows or for each."""
+    def real(self, name: str, value: Any, lowest: float, highest: float) -> Setting:
+        """A setting for all rows, which must be in range, or for each."""
         if is_scalar(value):
-            return _scalar_setting(name, value, highest)
+            return _scalar_setting(name, value, lowest, highest)
         return setting(self._entries(name, value, FLOATS, self.row_shape))
 
-    def top_k(self, value: Any) -> Integers:
+    def temperature(self, value: Any) -> Setting:
+        return self.real("temperature", 1.0 if value is None else value, 0, math.inf)
+
+    def _top_k(self, value: Any) -> Integers:
         if is_scalar(value):
             return integers(check_integer("top_k", value, -(2**63), 2**63 - 1))
         return integers(self._entries("top_k", value, INTEGERS, self.row_shape))
 
-    def seed(self, value: Any) -> Integers:
-        if value is not None:
-            return self.counter("seed", value)
-        if self.place.is_capturing():
-            raise ValueError(
-                "seed is None during graph capture, where it would freeze; expected a seed, "
-                "with an offset in a GPU array that changes between replays"
-            )
-        return integers(int.from_bytes(os.urandom(8), "little", signed=True))
+    def filters(
+        self,
+        temperature: Any = 1.0,
+        top_k: Any = 0,
+        top_p: Any = 1.0,
+        min_p: Any = 0.0,
+        joint: bool = False,
+    ) -> Filters:
+        return Filters(
+            self.real("temperature", temperature, 0, math.inf),
+            self._top_k(top_k),
+            self.real("top_p", top_p, 0, 1),
+            self.real("min_p", min_p, 0, 1),
+            joint,
+        )
 
-    def counter(self, name: str, value: Any) -> Integers:
+    def draws(self, seed: Any, offset: Any) -> Draws:
+        seed = fresh_seed(self.place) if seed is None else seed
+        return Draws(self.rows, self._counter("seed", seed), self._counter("offset", offset))
+
+    def _counter(self, name: str, value: Any) -> Integers:
         """A 64-bit seed or offset, for all outputs or for each."""
         if is_scalar(value):
             number = check_integer(name, value, -(2**63), 2**64 - 1)
             return integers(number if number < 2**63 else number - 2**64)
         return integers(self._entries(name, value, (*INTEGERS, UINT64), self.output_shape))
+
+    def output(self, out: Array | None, shape: tuple[int, ...], dtype: np.dtype) -> Output:
+        computed = computed_as(dtype) if dtype.kind == "f" else dtype
+        return Output(self.place, out, shape, dtype, computed, self.arrays)
+
+    def sample(
+        self, weighting: Weighting, batch: Batch, filters: Filters, draws: Draws, tokens: Tokens
+    ) -> None:
+        ids: Native = tokens.ids
+        if not batch.rows:  # any index is out of range, and a kernel would read row 0's settings
+            self.place.fill_bytes(ids, tokens.missing & 0xFF)
+            if tokens.valid is not ABSENT:
+                self.place.fill_bytes(tokens.valid, 0)
+        elif ids.size:
+            backend = BACKENDS[self.place]
+            backend.sample(self.place, weighting, ids.size, batch, filters, draws, tokens)

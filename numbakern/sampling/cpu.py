@@ -1,170 +1,224 @@
-"""The sampler on the CPU."""
+"""The sampling kernels on the CPU, and their launches. A task owns a row, or shares one."""
 
 from typing import Any
 
 import numpy as np
 
 from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.cpu.simd import (
-    lane_numbers,
-    lanes_to_bits,
-    largest,
-    load,
-    resize,
-    select,
-    splat,
-    store,
-    total,
-    view,
-)
 from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.kernel import variants
-from numbakern.runtime.language import Pointer, at_least, f32, helper, i32, i64, local_array, u16
+from numbakern.runtime.language import Pointer, f32, i32, i64, u8, u32
+from numbakern.runtime.operands import Floats, Setting
 from numbakern.runtime.place import Place
-from numbakern.sampling.cpu_strips import Indices, Values, Work, strip_reader
-from numbakern.sampling.cpu_top_k import tallies
-from numbakern.sampling.ordering import index_of, value_of
-from numbakern.sampling.rows import CLASSES, MOST_SEGMENTS, QUAD, QUADS, STRIP, Row, pick_in_quad
-from numbakern.sampling.rules import Batch, Draws, Filters, Passes, planner, token_chooser
-from numbakern.sampling.top_k import BINS, MOST_LISTED, top_k_cutter
-from numbakern.sampling.weighting import WEIGHTINGS, Weighting
+from numbakern.runtime.team import ALONE
+from numbakern.sampling.cpu_passes import passes_for
+from numbakern.sampling.cpu_sharing import UNSHARED, Sharing, join, sharing_for
+from numbakern.sampling.cpu_strips import new_work
+from numbakern.sampling.inversion import Given, inverter, search_sums
+from numbakern.sampling.nan_scan import SCANNED, nan_scanner
+from numbakern.sampling.penalizing import TILE, Penalties, penalizer
+from numbakern.sampling.plan import Draws, Filters, Tokens, planner, write_token
+from numbakern.sampling.ranking import ranker
+from numbakern.sampling.rewriting import Chosen, keeper, normalizer
+from numbakern.sampling.rows import Batch
+from numbakern.sampling.rules import token_chooser
+from numbakern.sampling.shortlist import LONGEST_SHORTLIST
+from numbakern.sampling.speculation import Chains, Verdicts, verifier
+from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
 
-_NANOSECONDS_PER_TOKEN = 0.4
-
-_strip, _per_segment = local_array(f32, STRIP), local_array(f32, MOST_SEGMENTS)
-_per_quad, _per_class = local_array(f32, QUADS), local_array(u16, MOST_SEGMENTS * CLASSES)
-_bins, _listed = local_array(i32, BINS), local_array(i64, MOST_LISTED)
-
-
-@helper
-def _coarse_keys(values: Any) -> Any:
-    """The vector form of ``key_of(value, 0) >> FINE_BITS``."""
-    bits = view(Indices, values + f32(0))
-    return resize(u16, (bits ^ (bits >> 31 | 0x80000000)) >> 16)
-
-
-@helper
-def _sum(masses: Pointer[f32], count: i64) -> float:
-    whole = 0.0  # float64 is as cheap here, and leaves the GPU's rounding as the only difference
-    for number in range(count):
-        whole += masses[number]
-    return whole
-
-
-@helper
-def _pick(masses: Pointer[f32], count: i64, uniform: f32) -> i64:
-    """The first entry with weight whose running sum passes `uniform` of the whole."""
-    target, running, chosen = uniform * _sum(masses, count), 0.0, 0
-    for number in range(count):
-        if masses[number] > f32(0):
-            running, chosen = running + masses[number], number
-            if running > target:
-                break
-    return chosen
-
-
-@helper
-def _mass(row: Row, work: Work) -> f32:
-    return f32(_sum(work.masses, row.segments))
-
-
-@helper
-def _is_kept(values: Any, start: i64, cut: i64) -> Any:
-    is_early = lane_numbers(Indices) <= index_of(cut) - start
-    return (values > value_of(cut)) | ((values == value_of(cut)) & is_early)
-
-
-def _passes(weighting: Weighting, dtype: np.dtype) -> Passes:
-    read_strip = strip_reader(weighting, dtype)
-    nothing, weight, rescale = weighting.nothing, weighting.weight, weighting.rescale
-
-    @helper
-    def survey(row: Row, work: Work, is_filtered: bool) -> f32:
-        row_peak = f32(nothing)
-        for segment in range(row.segments):
-            class_peaks, peak, mass = splat(Values, nothing), f32(nothing), f32(0)
-            for strip in range(segment * row.strips, (segment + 1) * row.strips):
-                count, strip_peaks = read_strip(row, strip * STRIP, work.strip)
-                class_peaks = at_least(strip_peaks, class_peaks)
-                old_peak, peak = peak, largest(class_peaks)
-                if peak > f32(nothing):
-                    sums = splat(Values, 0)
-                    for at in range(0, count, CLASSES):
-                        sums += weight(load(Values, work.strip + at), peak, row.sharpness)
-                    mass = mass * rescale(old_peak, peak, row.sharpness) + total(sums)
-            store(work.class_peaks + segment * CLASSES, _coarse_keys(class_peaks))
-            work.peaks[segment], work.masses[segment] = peak, mass
-            row_peak = at_least(peak, row_peak)
-        for segment in range(row.segments):
-            work.masses[segment] *= rescale(work.peaks[segment], row_peak, row.sharpness)
-        return row_peak
-
-    @helper
-    def weigh_strip(row: Row, work: Work, strip: i64, peak: f32, cut: i64) -> tuple[f32, i64]:
-        """Leave the kept tokens' weights in `work.strip`; give their sum and the count written."""
-        count, _ = read_strip(row, strip * STRIP, work.strip)
-        sums = splat(Values, 0)
-        for at in range(0, count, CLASSES):
-            values, weights = load(Values, work.strip + at), splat(Values, 0)
-            is_kept = _is_kept(values, strip * STRIP + at, cut)
-            if lanes_to_bits(is_kept):
-                weights = select(is_kept, weight(values, peak, row.sharpness), 0)
-            store(work.strip + at, weights)
-            sums += weights
-        return total(sums), count
-
-    @helper
-    def weigh(row: Row, work: Work, peak: f32, cut: i64, number: i32) -> None:
-        for segment in range(row.segments):
-            work.masses[segment] = f32(0)
-            if work.peaks[segment] >= value_of(cut):
-                for strip in range(segment * row.strips, (segment + 1) * row.strips):
-                    work.masses[segment] += weigh_strip(row, work, strip, peak, cut)[0]
-
-    @helper
-    def draw(row: Row, work: Work, peak: f32, cut: i64, uniforms: tuple[f32, ...]) -> i32:
-        strip = _pick(work.masses, row.segments, uniforms[0]) * row.strips
-        if row.strips > 1:
-            for number in range(row.strips):
-                work.choices[number] = weigh_strip(row, work, strip + number, peak, cut)[0]
-            strip += _pick(work.choices, row.strips, uniforms[1])
-        quads = weigh_strip(row, work, strip, peak, cut)[1] // QUAD
-        for number in range(quads):
-            quad = work.strip + number * QUAD
-            work.choices[number] = quad[0] + quad[1] + quad[2] + quad[3]
-        start = _pick(work.choices, quads, uniforms[2]) * QUAD
-        quad = work.strip + start
-        index = (
-            strip * STRIP + start + pick_in_quad(quad[0], quad[1], quad[2], quad[3], uniforms[3])
-        )
-        return i32(min(index, row.length - 1))
-
-    top_k_cut = top_k_cutter(weighting, tallies(weighting, dtype))
-    return Passes(survey, weigh, _mass, draw, top_k_cut)
+_NANOSECONDS_PER_TOKEN, _NANOSECONDS_PER_ROW = 0.25, 500
+_penalize, _scan_for_nan = penalizer(ALONE), nan_scanner(ALONE)
 
 
 @variants(WEIGHTINGS, KERNEL_FLOATS)
-def sampler(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
+def samplers(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
     make_plan = planner(weighting, dtype)
-    choose_token = token_chooser(weighting, dtype, _passes(weighting, dtype))
+    choose_token = token_chooser(weighting, passes_for(weighting, dtype))
 
     @CpuKernel
     def sample(
-        output: i64, batch: Batch, filters: Filters, draws: Draws, tokens: Pointer[i32]
+        task: i64, sharing: Sharing, batch: Batch, filters: Filters, draws: Draws, tokens: Tokens
     ) -> None:
-        """tokens: [outputs]. A task owns one output, and keeps all that it needs on its stack."""
-        work = Work(
-            _strip(), _per_segment(), _per_segment(), _per_quad(), _per_class(), _bins(), _listed()
-        )
-        plan = make_plan(batch, filters, draws, output)
-        tokens[output] = choose_token(plan, work, filters.joint, draws, output)
+        """The first of an output's tasks writes it."""
+        work = new_work()
+        output = join(work, sharing, task, False)
+        token = choose_token(make_plan(batch, filters, draws, output), work, draws, output)
+        if work.goes_on[0]:
+            write_token(tokens, output, token)
 
     return sample
 
 
-def sample(
-    place: Place, weighting: Weighting, batch: Any, filters: Filters, draws: Draws, tokens: Any
+@variants(KERNEL_FLOATS)
+def inverters(dtype: np.dtype) -> CpuKernel:
+    find_token = inverter(dtype, passes_for(PROBABILITIES, dtype))
+
+    @CpuKernel
+    def invert(
+        task: i64, sharing: Sharing, batch: Batch, given: Given, eps: f32, tokens: Tokens
+    ) -> None:
+        """The first of an output's tasks writes it."""
+        work = new_work()
+        output = join(work, sharing, task, False)
+        token = find_token(batch, work, given, eps, output)
+        if work.goes_on[0]:
+            write_token(tokens, output, token)
+
+    return invert
+
+
+@variants(KERNEL_FLOATS)
+def verifiers(dtype: np.dtype) -> CpuKernel:
+    verify_chain = verifier(dtype, passes_for(RESIDUALS, dtype))
+
+    @CpuKernel
+    def verify(
+        task: i64, sharing: Sharing, chains: Chains, draws: Draws, verdicts: Verdicts
+    ) -> None:
+        """A task owns one chain, unshared, since it may survey twice."""
+        work = new_work()
+        verify_chain(chains, join(work, sharing, task, True), work, draws, verdicts, True)
+
+    return verify
+
+
+@variants(KERNEL_FLOATS)
+def normalizers(dtype: np.dtype) -> CpuKernel:
+    normalize_row = normalizer(dtype, passes_for(LOGITS, dtype), ALONE)
+
+    @CpuKernel
+    def normalize(
+        task: i64,
+        sharing: Sharing,
+        batch: Batch,
+        temperature: Setting,
+        form: i32,
+        chosen: Chosen,
+        target: Floats,
+    ) -> None:
+        """target: the shape of the batch, or of the chosen ids, whose rows are unshared."""
+        work = new_work()
+        number = join(work, sharing, task, True)
+        normalize_row(batch, number, work, temperature, form, chosen, target)
+
+    return normalize
+
+
+@variants(WEIGHTINGS, KERNEL_FLOATS)
+def keepers(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
+    keep_row = keeper(weighting, dtype, passes_for(weighting, dtype))
+
+    @CpuKernel
+    def keep(task: i64, sharing: Sharing, batch: Batch, filters: Filters, target: Floats) -> None:
+        """target: the shape of the batch. Each of a row's tasks finds the cut for itself."""
+        work = new_work()
+        keep_row(batch, join(work, sharing, task, True), work, filters, target)
+
+    return keep
+
+
+@variants(KERNEL_FLOATS)
+def rankers(dtype: np.dtype) -> CpuKernel:
+    rank_row = ranker(dtype, passes_for(LOGITS, dtype), ALONE)
+
+    @CpuKernel
+    def rank(
+        task: i64,
+        sharing: Sharing,
+        batch: Batch,
+        k: i32,
+        values: Pointer[u8],
+        indices: Pointer[i64],
+    ) -> None:
+        """values, indices: [rows, k]. A task owns one row, unshared."""
+        work = new_work()
+        rank_row(batch, join(work, sharing, task, True), work, k, values, indices)
+
+    return rank
+
+
+@CpuKernel
+def searcher(
+    output: i64, sums: Floats, rows: i64, length: i32, given: Given, tokens: Tokens
 ) -> None:
-    nanoseconds = tokens.size * (500 + batch.length * _NANOSECONDS_PER_TOKEN)
-    kernel = sampler(weighting, batch.values.dtype)
-    kernel.launch(tokens.size, nanoseconds, batch, filters, draws, tokens)
+    """sums: [rows, length]. A task owns one output."""
+    write_token(tokens, output, search_sums(sums, rows, length, given, output))
+
+
+@CpuKernel
+def tile_penalizer(task: i64, logits: Floats, vocabulary: i32, penalties: Penalties) -> None:
+    """logits: [rows, vocabulary], changed in place. A task owns one tile of a row."""
+    _penalize(logits, vocabulary, penalties, task)
+
+
+@CpuKernel
+def nan_finder(task: i64, values: Floats, count: i64, found: Pointer[u32]) -> None:
+    """values: [count]. A task reads `SCANNED` of them."""
+    _scan_for_nan(values, count, found, task)
+
+
+def _launch(kernel: CpuKernel, tasks: int, tokens: int, *arguments: Any) -> None:
+    """Each task reads about `tokens` tokens."""
+    kernel.launch(
+        tasks, tasks * (_NANOSECONDS_PER_ROW + tokens * _NANOSECONDS_PER_TOKEN), *arguments
+    )
+
+
+def _launch_rows(
+    kernel: CpuKernel, rows: int, passes: int, may_share: bool, batch: Any, *others: Any
+) -> None:
+    """A row takes about as long as reading it `passes` times."""
+    nanoseconds = rows * (_NANOSECONDS_PER_ROW + passes * batch.length * _NANOSECONDS_PER_TOKEN)
+    sharing = sharing_for(rows, batch.segments, nanoseconds) if may_share else UNSHARED
+    kernel.launch(rows * sharing.parts, nanoseconds, sharing, batch, *others)
+
+
+def sample(place: Place, weighting: Weighting, outputs: int, batch: Any, *others: Any) -> None:
+    _launch_rows(samplers(weighting, batch.values.dtype), outputs, 1, True, batch, *others)
+
+
+def bind_sampler(place: Place, weighting: Weighting, batch: Any, arguments_for: Any) -> Any:
+    """See `repeats`."""
+    kernel, rows = samplers(weighting, batch.values.dtype), batch.rows
+    return lambda place, *changing: _launch_rows(kernel, rows, 1, True, *arguments_for(*changing))
+
+
+def invert(place: Place, outputs: int, batch: Any, *others: Any) -> None:
+    _launch_rows(inverters(batch.values.dtype), outputs, 1, True, batch, *others)
+
+
+def verify(place: Place, count: int, chains: Any, *others: Any) -> None:
+    targets = chains.targets
+    _launch(verifiers(targets.values.dtype), count, targets.length, UNSHARED, chains, *others)
+
+
+def normalize(
+    place: Place, batch: Any, temperature: Setting, form: int, chosen: Chosen, target: Floats
+) -> None:
+    kernel, may_share = normalizers(batch.values.dtype), chosen.width == 0
+    _launch_rows(kernel, batch.rows, 3, may_share, batch, temperature, form, chosen, target)
+
+
+def keep(place: Place, weighting: Weighting, batch: Any, filters: Filters, target: Floats) -> None:
+    may_share = 0 < filters.top_k.scalar <= LONGEST_SHORTLIST  # other cuts take too long to repeat
+    kernel = keepers(weighting, batch.values.dtype)
+    _launch_rows(kernel, batch.rows, 2, may_share, batch, filters, target)
+
+
+def rank(place: Place, batch: Any, *others: Any) -> None:
+    _launch_rows(rankers(batch.values.dtype), batch.rows, 1, False, batch, *others)
+
+
+def search(place: Place, count: int, *arguments: Any) -> None:
+    _launch(searcher, count, 0, *arguments)
+
+
+def penalize(
+    place: Place, rows: int, logits: Floats, vocabulary: int, penalties: Penalties
+) -> None:
+    tasks = rows * -(-vocabulary // TILE)
+    _launch(tile_penalizer, tasks, 2 * min(vocabulary, TILE), logits, vocabulary, penalties)
+
+
+def find_nan(place: Place, values: Floats, count: int, found: Any) -> None:
+    _launch(nan_finder, -(-count // SCANNED), SCANNED, values, count, found)

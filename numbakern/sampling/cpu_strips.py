@@ -1,4 +1,4 @@
-"""Reading a row on the CPU, a strip at a time."""
+"""Reading and writing a row on the CPU, a strip at a time."""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.runtime.cpu.simd import LINE as CACHE_LINE
 from numbakern.runtime.cpu.simd import (
-    LINE,
     Vec,
     lane_numbers,
     load,
@@ -16,6 +16,7 @@ from numbakern.runtime.cpu.simd import (
     select,
     splat,
     store,
+    view,
 )
 from numbakern.runtime.language import (
     Pointer,
@@ -23,60 +24,150 @@ from numbakern.runtime.language import (
     at_least,
     cast,
     f32,
+    float_to_half,
     helper,
     i32,
     i64,
+    local_record,
     u16,
     u32,
 )
-from numbakern.runtime.unrolling import unroll
-from numbakern.sampling.rows import CLASSES, QUAD, STRIP, Row, scalar_reader, storage
+from numbakern.runtime.operands import (
+    FLOAT16_CODE,
+    FLOAT32_CODE,
+    Floats,
+    nearest_bfloat16,
+    write_float,
+)
+from numbakern.runtime.unrolling import span, unroll
+from numbakern.sampling.narrowing import BINS
+from numbakern.sampling.ordering import index_of, lowest_kept, value_of
+from numbakern.sampling.rows import (
+    CLASSES,
+    LINE,
+    MOST_SEGMENTS,
+    STRIP,
+    Row,
+    segment_start,
+    storage,
+    token_reader,
+)
+from numbakern.sampling.shortlist import LONGEST_SHORTLIST, MOST_GATHERED
 from numbakern.sampling.weighting import Weighting
 
-#: A vector has a lane for each class, which also makes it one word of a grammar mask.
-Values, Indices = Vec(f32, CLASSES), Vec(i32, CLASSES)
+#: A vector is a line, which is also one word of a grammar mask. Each of its lanes is a class.
+Values, Indices = Vec(f32, LINE), Vec(i32, LINE)
 
 
 class Work(NamedTuple):
     """One task's memory."""
 
-    strip: Pointer[f32]  # [STRIP]
-    peaks: Pointer[f32]  # [segments]
-    masses: Pointer[f32]  # [segments]
-    choices: Pointer[f32]  # [QUADS] the masses of strips or quads, during a draw
-    class_peaks: Pointer[u16]  # [segments, CLASSES] coarse keys
-    bins: Pointer[i32]  # [BINS]
-    listed: Pointer[i64]  # [MOST_LISTED]
+    strip: Pointer[f32]
+    peaks: Pointer[f32]  # of the segments
+    masses: Pointer[f32]
+    choices: Pointer[f32]  # the masses that a draw picks among
+    class_peaks: Pointer[f32]  # [segments, CLASSES]
+    bins: Pointer[i32]
+    gathered: Pointer[i64]
+    # One value each: see `cpu_sharing`.
+    part: Pointer[i32]
+    parts: Pointer[i32]
+    goes_on: Pointer[i32]
+    pool: Pointer[i64]
+
+
+new_work = local_record(
+    Work,
+    strip=STRIP,
+    peaks=MOST_SEGMENTS,
+    masses=MOST_SEGMENTS,
+    choices=LONGEST_SHORTLIST // 4,
+    class_peaks=MOST_SEGMENTS * CLASSES,
+    bins=BINS,
+    gathered=MOST_GATHERED + 1,
+)
+
+
+@helper
+def reaches(row: Row, work: Work, segment: i64, cut: i64) -> bool:
+    """Whether `cut` may keep a token of the segment."""
+    return work.peaks[segment] >= lowest_kept(cut, segment_start(row, segment))
+
+
+class StripReader(NamedTuple):
+    """Strips are whole lines of float32, in the row itself where it has them or else in `work`.
+
+    Forbidden tokens and those past the end are `nothing`. NaN and lower values stay as they are.
+    """
+
+    #: ``whole(row, work, strip)`` points to the values, and gives their count.
+    whole: Callable[..., Any]
+    #: ``kept(row, work, strip, cut)`` also gives a value: `cut` keeps exactly those that reach it.
+    kept: Callable[..., Any]
+    #: ``fetch(row, index)`` asks memory for the line a strip further on.
+    fetch: Callable[..., Any]
 
 
 @functools.cache
-def strip_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    """Make ``read_strip(row, start, strip)``, which gives the count written and each class's peak.
-
-    It writes whole vectors of float32, with `nothing` for tokens that cannot be drawn.
-    """
-    stored, widen = storage(dtype)
-    Stored, nothing = Vec(stored, CLASSES), weighting.nothing
-    quad, lines = scalar_reader(weighting, dtype).quad, CLASSES * dtype.itemsize // LINE
+def strip_reader(weighting: Weighting, dtype: np.dtype) -> StripReader:
+    (stored, widen), read_token = storage(dtype), token_reader(weighting, dtype)
+    Stored, nothing, subtracts = Vec(stored, LINE), weighting.nothing, weighting.subtracts
+    is_float32, cache_lines = dtype.itemsize == 4, LINE * dtype.itemsize // CACHE_LINE
 
     @helper
-    def read_strip(row: Row, start: i64, strip: Pointer[f32]) -> tuple[i64, Any]:
+    def read_line(first: Pointer[Any], index: i64) -> Any:
+        return widen(resize(u32, load(Stored, cast(first, stored) + index)))
+
+    @helper
+    def read_whole(row: Row, work: Work, strip: i64) -> tuple[Pointer[f32], i64]:
+        start = strip * STRIP
         count = max(min(row.length - start, STRIP), 0)
-        whole, source = count & -CLASSES, cast(row.values, stored) + start
-        peaks = splat(Values, nothing)
-        for at in range(0, whole, CLASSES):
-            for line in unroll(lines):
-                prefetch(source + (at + STRIP + line * CLASSES // lines))
-            values = at_least(widen(resize(u32, load(Stored, source + at))), f32(nothing))
+        whole, is_plain = count & -LINE, address_of(row.allowed) | address_of(row.subtracted) == 0
+        if is_float32 and is_plain and whole == count:
+            return cast(row.values, f32) + start, count
+        for at in span(0, whole, LINE):
+            values = read_line(row.values, start + at)
+            if subtracts and address_of(row.subtracted):
+                values -= at_least(read_line(row.subtracted, start + at), f32(0))
             if address_of(row.allowed):
                 bits = splat(Indices, row.allowed[(start + at) >> 5]) >> lane_numbers(Indices)
                 values = select(bits & 1 == 1, values, nothing)
-            store(strip + at, values)
-            peaks = at_least(values, peaks)
-        if whole == count:
-            return count, peaks
-        for at in range(whole, whole + CLASSES, QUAD):
-            strip[at], strip[at + 1], strip[at + 2], strip[at + 3] = quad(row, start + at)
-        return whole + CLASSES, at_least(load(Values, strip + whole), peaks)
+            store(work.strip + at, values)
+        padded = count + LINE - 1 & -LINE
+        for at in span(whole, padded, 1):
+            work.strip[at] = read_token(row, i32(start + at))
+        return work.strip, padded
 
-    return read_strip
+    @helper
+    def read_kept(row: Row, work: Work, strip: i64, cut: i64) -> tuple[Pointer[f32], i64, f32]:
+        source, count = read_whole(row, work, strip)
+        if index_of(cut) // STRIP == strip:
+            for at in span(0, count, LINE):
+                values = load(Values, source + at)
+                is_late = lane_numbers(Indices) > index_of(cut) - strip * STRIP - at
+                is_dropped = is_late & (values == value_of(cut))
+                store(work.strip + at, select(is_dropped, splat(Values, nothing), values))
+            source = work.strip
+        return source, count, lowest_kept(cut, strip * STRIP)
+
+    @helper
+    def fetch(row: Row, index: i64) -> None:
+        for part in unroll(cache_lines):
+            prefetch(cast(row.values, stored) + (index + STRIP + part * LINE // cache_lines))
+
+    return StripReader(read_whole, read_kept, fetch)
+
+
+@helper
+def write_line(work: Work, values: Any, target: Floats, at: i64, count: i64) -> None:
+    """Write the first `count` values, or all. None is NaN."""
+    if count < LINE:
+        store(work.choices, values)
+        for lane in span(0, count, 1):
+            write_float(target, at + lane, work.choices[lane])
+    elif target.code == FLOAT32_CODE:
+        store(cast(target.data, f32) + at, values)
+    elif target.code == FLOAT16_CODE:
+        store(cast(target.data, u16) + at, resize(u16, float_to_half(values)))
+    else:
+        store(cast(target.data, u16) + at, resize(u16, nearest_bfloat16(view(Indices, values))))

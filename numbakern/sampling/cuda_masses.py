@@ -4,73 +4,73 @@ A quick sum leaves out the steps for special values. It comes out NaN or infinit
 would have mattered, and only then is the sum taken again with them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.runtime.cuda.ptx import rounded_product
+from numbakern.runtime.cuda.ptx import one_if_at_least, rounded_product
 from numbakern.runtime.language import Pointer, at_least, exp2, f32, fma, helper
 from numbakern.runtime.unrolling import unroll
-from numbakern.sampling.cuda_strips import HELD
-from numbakern.sampling.rows import QUAD
+from numbakern.sampling.cuda_strips import QUAD, QUADS
 from numbakern.sampling.weighting import LOGITS, Weighting, probability_scale
 
 
 def _adder(term: Callable[..., Any]) -> Callable[..., Any]:
-    """Make ``add(values, x, y)``, the sum of ``term(value, x, y)`` in four chains."""
+    """Make ``add(values, x, y, z)``, which sums ``term(total, value, x, y, z)``."""
 
     @helper
-    def add(values: Pointer[f32], x: f32, y: f32) -> f32:
-        a, b = term(values[0], x, y), term(values[1], x, y)
-        c, d = term(values[2], x, y), term(values[3], x, y)
-        for quad in unroll(HELD // QUAD - 1):
-            more = values + (quad + 1) * QUAD
-            a, b = a + term(more[0], x, y), b + term(more[1], x, y)
-            c, d = c + term(more[2], x, y), d + term(more[3], x, y)
+    def add(values: Pointer[f32], x: f32, y: f32, z: f32) -> f32:
+        a = b = c = d = f32(-0.0)  # four chains, since each step takes several cycles
+        for quad in unroll(QUADS):
+            four = values + quad * QUAD
+            a, b = term(a, four[0], x, y, z), term(b, four[1], x, y, z)
+            c, d = term(c, four[2], x, y, z), term(d, four[3], x, y, z)
         return (a + b) + (c + d)
 
     return add
 
 
 @helper
-def _power(value: f32, sharpness: f32, top: f32) -> f32:
-    return exp2(fma(value, sharpness, -top))
+def _plus_one(total: f32, value: f32, lowest: f32, y: f32, z: f32) -> f32:
+    return total + one_if_at_least(value, lowest)
 
 
-_add_powers, _add_at_least = (
-    _adder(_power),
-    _adder(helper(lambda value, low, _: at_least(value, low))),
-)
+_count = _adder(_plus_one)
 
 
 @helper
-def _quick_logit_mass(values: Pointer[f32], peak: f32, sharpness: f32) -> f32:
-    """Rounding `top` scales every weight alike, and the last factor takes that back."""
-    top = rounded_product(peak, sharpness)
-    if not abs(top) < f32(2**22):
-        return f32(math.nan)
-    return rounded_product(_add_powers(values, sharpness, top), exp2(fma(-peak, sharpness, top)))
+def count_from(values: Pointer[f32], lowest: f32) -> f32:
+    return _count(values, lowest, f32(0), f32(0))
 
 
-@helper
-def _quick_probability_mass(values: Pointer[f32], peak: f32, sharpness: f32) -> f32:
-    return rounded_product(_add_at_least(values, f32(0), f32(0)), probability_scale(peak))
-
-
-def mass_adder(weighting: Weighting) -> Callable[..., Any]:
-    """Make ``mass_of(values, peak, sharpness)``."""
-    quick_mass = _quick_logit_mass if weighting is LOGITS else _quick_probability_mass
-    nothing, weight = weighting.nothing, weighting.weight
+@functools.cache
+def mass_adder(weighting: Weighting, is_cut: bool = False) -> Callable[..., Any]:
+    """Make ``mass_of(values, peak, sharpness, lowest)``. Only if `is_cut` does `lowest` count."""
+    nothing, weight, of_logits = weighting.nothing, weighting.weight, weighting is LOGITS
 
     @helper
-    def careful_weight(value: f32, peak: f32, sharpness: f32) -> f32:
-        return weight(at_least(value, f32(nothing)), peak, sharpness)
-
-    careful_mass = _adder(careful_weight)
+    def plus_quickly(total: f32, value: f32, lowest: f32, top: f32, sharpness: f32) -> f32:
+        term = exp2(fma(value, sharpness, -top)) if of_logits else value
+        if is_cut:
+            return fma(term, one_if_at_least(value, lowest), total)
+        return total + (term if of_logits else at_least(term, f32(0)))
 
     @helper
-    def mass_of(values: Pointer[f32], peak: f32, sharpness: f32) -> f32:
-        mass = quick_mass(values, peak, sharpness)
-        return mass if mass < f32(math.inf) else careful_mass(values, peak, sharpness)
+    def plus_carefully(total: f32, value: f32, lowest: f32, peak: f32, sharpness: f32) -> f32:
+        value = at_least(value, f32(nothing))
+        is_kept = one_if_at_least(value, lowest) if is_cut else f32(1)
+        return fma(weight(value, peak, sharpness), is_kept, total)
+
+    add_quickly, add_carefully = _adder(plus_quickly), _adder(plus_carefully)
+
+    @helper
+    def mass_of(values: Pointer[f32], peak: f32, sharpness: f32, lowest: f32) -> f32:
+        top, mass = rounded_product(peak, sharpness) if of_logits else f32(0), f32(math.nan)
+        if abs(top) < f32(2**22):
+            # Rounding `top` scales every logit's weight alike, and the factor takes that back.
+            factor = exp2(fma(-peak, sharpness, top)) if of_logits else probability_scale(peak)
+            mass = rounded_product(add_quickly(values, lowest, top, sharpness), factor)
+        return mass if mass < f32(math.inf) else add_carefully(values, lowest, peak, sharpness)
 
     return mass_of

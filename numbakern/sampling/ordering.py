@@ -9,30 +9,43 @@ from numbakern.runtime.language import bits_to_float, f32, float_bits, helper, i
 INDEX_BITS = 24
 LARGEST_VOCABULARY = 1 << INDEX_BITS
 LAST_INDEX = LARGEST_VOCABULARY - 1
-#: A key without these low bits is *coarse*: 16 bits that say roughly how large the value is.
-FINE_BITS = INDEX_BITS + 16
 
 
 @helper
 def level_of(value: f32) -> i32:
-    """An integer that orders as the value does."""
-    bits = float_bits(value + f32(0))  # the sum makes the two zeros equal
-    return i32(bits ^ bits >> 31 & 0x7FFFFFFF)
+    """An integer that orders as the value does, with no gaps. Both zeros have level 0."""
+    bits = float_bits(value)
+    return bits if bits >= 0 else i32(-0x80000000 - bits)
 
 
 @helper
 def value_at_level(level: i32) -> f32:
-    return bits_to_float(level ^ level >> 31 & 0x7FFFFFFF)
+    return bits_to_float(level if level >= 0 else i32(-0x80000000 - level))
+
+
+@helper
+def next_float(value: f32, steps: i32) -> f32:
+    return value_at_level(i32(level_of(value) + steps))
+
+
+@helper
+def key_at_level(level: i32, index: i64) -> i64:
+    return level + 0x80000000 << INDEX_BITS | LAST_INDEX - index
+
+
+@helper
+def level_in(key: i64) -> i32:
+    return i32((key >> INDEX_BITS) - 0x80000000)
 
 
 @helper
 def key_of(value: f32, index: i64) -> i64:
-    return level_of(value) + 0x80000000 << INDEX_BITS | LAST_INDEX - index
+    return key_at_level(level_of(value), index)
 
 
 @helper
 def value_of(key: i64) -> f32:
-    return value_at_level(i32((key >> INDEX_BITS) - 0x80000000))
+    return value_at_level(level_in(key))
 
 
 @helper
@@ -50,3 +63,9 @@ def cut_above(value: f32) -> i64:
 def cut_at(value: f32) -> i64:
     """The cut that keeps every token at or above `value`."""
     return key_of(value, LAST_INDEX)
+
+
+@helper
+def lowest_kept(cut: i64, index: i64) -> f32:
+    """The lowest value that `cut` keeps at `index`. No later token is kept with less."""
+    return value_at_level(i32(level_in(cut) + (i32(index) > index_of(cut))))

@@ -1,7 +1,10 @@
 """Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011)."""
 
-from numbakern.runtime.language import f32, helper, i64, to_float, u32, u64
+from numbakern.runtime.language import at_least, f32, helper, i64, to_float, u32, u64
 from numbakern.runtime.unrolling import unroll
+
+#: One uniform for each level of a draw.
+Uniforms = tuple[f32, f32, f32, f32]
 
 
 @helper
@@ -18,13 +21,13 @@ def philox(seed: i64, offset: i64, lane: i64, draw: i64) -> tuple[u32, u32, u32,
 
 
 @helper
-def uniforms(seed: i64, offset: i64, lane: i64, draw: i64, span: f32) -> tuple[f32, f32, f32, f32]:
-    """Four 24-bit uniforms in [0, span): one for each level of a draw."""
+def _uniform(word: u32) -> f32:
+    """Never 0, which would pick a first entry however little it weighs."""
+    return at_least(to_float(word >> 8) * f32(2.0**-24), f32(2.0**-25))
+
+
+@helper
+def uniforms(seed: i64, offset: i64, lane: i64, draw: i64) -> Uniforms:
+    """Four 24-bit uniforms in (0, 1)."""
     a, b, c, d = philox(seed, offset, lane, draw)
-    step = span * f32(2.0**-24)
-    return (
-        to_float(a >> 8) * step,
-        to_float(b >> 8) * step,
-        to_float(c >> 8) * step,
-        to_float(d >> 8) * step,
-    )
+    return _uniform(a), _uniform(b), _uniform(c), _uniform(d)

@@ -1,13 +1,12 @@
-"""How a row is divided, and reading it a few tokens at a time.
+"""How a row is divided, and reading it a token at a time.
 
-A row is at most 256 *segments*, a segment is one or more *strips*, and a strip is 256 *quads* of
-four tokens. A draw picks one of each in turn, with a fresh uniform each time, and then a token. The
+A row is at most 256 *segments*, a segment is one or more *strips*, and a strip is 32 *lines* of 32
+tokens. A draw picks one of each in turn, with a fresh uniform each time, and then a token. The
 division depends on the vocabulary alone, so a token never depends on the launch.
 """
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,39 +17,92 @@ from numbakern.runtime.language import (
     Pointer,
     address_of,
     at_least,
-    at_most,
     cast,
     f32,
     half_to_float,
     helper,
     i32,
+    i64,
     u8,
     u16,
     u32,
     word_to_float,
 )
+from numbakern.runtime.unrolling import span
 from numbakern.sampling.weighting import Weighting
 
-MOST_SEGMENTS = QUADS = 256
-QUAD = 4
-STRIP = QUADS * QUAD
+MOST_SEGMENTS = 256
+LINE = LINES = 32
+STRIP, STRIP_BITS = LINES * LINE, 10
+MOST_STRIPS = 64
 #: A segment's tokens fall into this many *classes*, whose peaks bound the top-k cut.
 CLASSES = 32
 
 
+@functools.lru_cache(maxsize=64)
 def divide(vocabulary: int) -> tuple[int, int]:
     """The segments in a row, and the strips in a segment."""
     strips = -(-vocabulary // (MOST_SEGMENTS * STRIP))
     return -(-vocabulary // (strips * STRIP)), strips
 
 
+class Batch(NamedTuple):
+    """values: [rows, vocabulary]. allowed: [rows, mask_words], if not null."""
+
+    values: Pointer[u8]
+    allowed: Pointer[u32]
+    rows: i64
+    mask_words: i64
+    vocabulary: i32
+    length: i32  # the vocabulary, or the mask's width if that is less
+    segments: i32
+    strips: i32
+
+
 class Row(NamedTuple):
     values: Pointer[u8]
+    subtracted: Pointer[u8]  # for a weighting that subtracts, if not null
     allowed: Pointer[u32]  # grammar bits, if not null
     length: i32  # tokens from here on are never read
     segments: i32
     strips: i32
     sharpness: f32
+
+
+@functools.cache
+def row_finder(dtype: np.dtype) -> Callable[..., Any]:
+    """Make ``row_at(batch, number, sharpness)``. A number out of range gives a row of length 0."""
+    value_bytes = dtype.itemsize
+
+    @helper
+    def row_at(batch: Batch, number: i64, sharpness: f32) -> Row:
+        length = batch.length if 0 <= number < batch.rows else i32(0)
+        values = batch.values + number * batch.vocabulary * value_bytes
+        allowed = batch.allowed + number * batch.mask_words
+        return Row(values, cast(0, u8), allowed, length, batch.segments, batch.strips, sharpness)
+
+    return row_at
+
+
+@helper
+def less(row: Row, subtracted: Pointer[u8]) -> Row:
+    return Row(row.values, subtracted, *row[2:])
+
+
+@helper
+def strips_of(row: Row, segment: i32) -> Iterable[i32]:
+    return span(segment * row.strips, (segment + 1) * row.strips, 1)
+
+
+@helper
+def segment_start(row: Row, segment: i32) -> i32:
+    return i32(segment * row.strips * STRIP)
+
+
+@helper
+def segment_last(row: Row, segment: i32) -> i32:
+    """The index of a segment's last token."""
+    return i32(min(segment_start(row, segment + 1), row.length) - 1)
 
 
 @helper
@@ -64,47 +116,20 @@ def storage(dtype: np.dtype) -> tuple[Any, Callable[..., Any]]:
     return narrow.get(dtype, (u32, word_to_float))
 
 
-class ScalarReader(NamedTuple):
-    """Helpers that read any row, however it is aligned and wherever it ends."""
-
-    #: ``value(row, index)``, before the grammar mask.
-    value: Callable[..., Any]
-    #: ``quad(row, start)`` gives four values, with `nothing` for tokens that cannot be drawn.
-    quad: Callable[..., Any]
-
-
 @functools.cache
-def scalar_reader(weighting: Weighting, dtype: np.dtype) -> ScalarReader:
-    (stored, widen), nothing = storage(dtype), weighting.nothing
+def token_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+    """Make ``read_token(row, index)``, which gives `nothing` for a token that cannot be drawn."""
+    (stored, widen), nothing, subtracts = storage(dtype), weighting.nothing, weighting.subtracts
 
     @helper
-    def value(row: Row, index: i32) -> f32:
-        return at_least(widen(cast(row.values, stored)[index]), f32(nothing))
+    def read_token(row: Row, index: i32) -> f32:
+        if index >= row.length:
+            return f32(nothing)
+        value = widen(cast(row.values, stored)[index])
+        if subtracts and address_of(row.subtracted):
+            value -= at_least(widen(cast(row.subtracted, stored)[index]), f32(0))
+        if address_of(row.allowed) and row.allowed[index >> 5] >> (index & 31) & 1 == 0:
+            return f32(nothing)
+        return at_least(value, f32(nothing))
 
-    @helper
-    def quad(row: Row, start: i32) -> tuple[f32, f32, f32, f32]:
-        left, last, no = i32(row.length - start), i32(row.length - 1), f32(nothing)
-        a, b = value(row, min(i32(start), last)), value(row, min(i32(start + 1), last))
-        c, d = value(row, min(i32(start + 2), last)), value(row, min(i32(start + 3), last))
-        bits = u32(u32(1) << max(min(left, i32(QUAD)), i32(0))) - 1
-        if left > 0 and address_of(row.allowed):
-            bits &= row.allowed[start >> 5] >> (start & 31)
-        # Limits, because a choice lets the compiler put each load behind its own branch.
-        yes = f32(math.inf)
-        a, b = at_most(a, yes if bits & 1 else no), at_most(b, yes if bits & 2 else no)
-        return a, b, at_most(c, yes if bits & 4 else no), at_most(d, yes if bits & 8 else no)
-
-    return ScalarReader(value, quad)
-
-
-@helper
-def pick_in_quad(a: f32, b: f32, c: f32, d: f32, uniform: f32) -> i32:
-    """Draw among four weights. The choice has weight, if any has."""
-    target, chosen = uniform * (a + b + c + d), i32(0)
-    if (a <= target) & (b > f32(0)):
-        chosen = i32(1)
-    if (a + b <= target) & (c > f32(0)):
-        chosen = i32(2)
-    if (a + b + c <= target) & (d > f32(0)):
-        chosen = i32(3)
-    return chosen
+    return read_token

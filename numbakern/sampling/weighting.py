@@ -6,7 +6,7 @@ a vector of values.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numbakern.runtime.language import (
@@ -32,8 +32,8 @@ class Weighting:
     rescale: Callable[..., Any]
     #: ``min_p_floor(min_p, peak, sharpness)`` is the lowest value that min-p keeps.
     min_p_floor: Callable[..., Any]
-    #: How many low bits of a coarse key top-k first ignores. Probabilities span more octaves.
-    coarse_shift: int
+    #: Whether a row's values are its own less those of a second row.
+    subtracts: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -54,22 +54,20 @@ def _logit_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
     return at_most(peak + f32(math.log2(min_p)) / sharpness, peak)
 
 
-@helper
-def _octave(peak: f32) -> i32:
-    """The peak's biased exponent, or something far above any for infinity."""
-    exponent = i32(float_bits(peak) >> 23 & 0xFF)
-    return i32(1000) if exponent == 0xFF else min(exponent, i32(253))
+_EXPONENT, _TWO_TO_MINUS_127 = 0x7F800000, 0x00400000
 
 
 @helper
-def _two_to(power: i32) -> f32:
-    return bits_to_float(max(i32(power + 127), i32(0)) << 23)
+def _octave(peak: f32) -> f32:
+    """The power of two at or below a peak, but no less than can be inverted."""
+    return bits_to_float(max(i32(float_bits(peak) & _EXPONENT), i32(_TWO_TO_MINUS_127)))
 
 
 @helper
 def probability_scale(peak: f32) -> f32:
-    """A power of two, which scales exactly and keeps any row's sum within float32."""
-    return _two_to(127 - _octave(peak))
+    """The inverse of the peak's octave. It scales exactly, and keeps any row's sum in float32."""
+    bits = i32(0x7F000000 - (float_bits(peak) & _EXPONENT))
+    return bits_to_float(max(bits, i32(_TWO_TO_MINUS_127))) if bits >= 0 else f32(0)
 
 
 @helper
@@ -80,7 +78,7 @@ def _probability_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
 
 @helper
 def _probability_rescale(old_peak: f32, new_peak: f32, sharpness: f32) -> f32:
-    return _two_to(_octave(old_peak) - _octave(new_peak))
+    return at_most(_octave(old_peak) * probability_scale(new_peak), f32(1))
 
 
 @helper
@@ -88,8 +86,10 @@ def _probability_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
     return min_p * peak
 
 
-LOGITS = Weighting("logits", -math.inf, _logit_weight, _logit_weight, _logit_floor, 1)
+LOGITS = Weighting("logits", -math.inf, _logit_weight, _logit_weight, _logit_floor)
 PROBABILITIES = Weighting(
-    "probabilities", 0.0, _probability_weight, _probability_rescale, _probability_floor, 3
+    "probabilities", 0.0, _probability_weight, _probability_rescale, _probability_floor
 )
 WEIGHTINGS = (LOGITS, PROBABILITIES)
+#: What speculative sampling draws from after a rejection: the target less the draft.
+RESIDUALS = replace(PROBABILITIES, name="residuals", subtracts=True)

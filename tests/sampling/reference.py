@@ -19,6 +19,12 @@ def weights_of(row, temperature=1.0, from_probs=False):
     return np.exp((row - row.max()) / temperature)
 
 
+def order_of(row):
+    """Higher value first, then lower index. NaN ranks as -inf."""
+    values = np.asarray(row, np.float64)
+    return np.argsort(-np.where(np.isnan(values), -np.inf, values), kind="stable")
+
+
 def distribution(
     row,
     temperature=1.0,
@@ -31,8 +37,7 @@ def distribution(
     """Each token's chance: all zero if there is nothing to draw."""
     is_greedy = temperature < 1e-5
     weights = weights_of(row, 1.0 if is_greedy else temperature, from_probs)
-    values = np.asarray(row, np.float64)
-    order = np.argsort(-np.where(np.isnan(values), -np.inf, values), kind="stable")
+    order = order_of(row)
     ranked = weights[order]
     kept = 1 if is_greedy else top_k if 0 < top_k < len(row) else len(row)
     if top_p < 1:
@@ -42,6 +47,21 @@ def distribution(
     chances = np.zeros(len(row))
     chances[order[:kept]] = ranked[:kept]
     return chances / (chances.sum() or 1)
+
+
+def masked(row, k):
+    result, kept = np.full(len(row), -np.inf), order_of(row)[: k if k > 0 else None]
+    result[kept] = np.asarray(row, np.float64)[kept]
+    return np.where(np.isnan(result), -np.inf, result)
+
+
+def log_distribution(row, temperature=1.0):
+    """The logarithm of `distribution` with no filter, taken where that would underflow too."""
+    values, chances = masked(row, 0), distribution(row, temperature)
+    if temperature < 1e-5 or not np.isfinite(values.max()):
+        with np.errstate(divide="ignore"):
+            return np.log(chances)
+    return (values - values.max()) / temperature + np.log(chances.max())
 
 
 def p_value(tokens, chances, cells=64):
@@ -57,10 +77,8 @@ def p_value(tokens, chances, cells=64):
         cell = np.minimum((chances[order].cumsum() - chances[order] / 2) * cells, cells - 1).astype(
             int
         )
-        seen, expected = (
-            np.bincount(cell, counts[order]),
-            np.bincount(cell, chances[order]) * len(tokens),
-        )
+        seen = np.bincount(cell, counts[order])
+        expected = np.bincount(cell, chances[order]) * len(tokens)
         is_small = expected < 20  # too few for the chi-squared approximation
         seen, expected = (
             np.append(seen[~is_small], seen[is_small].sum()),

@@ -8,16 +8,14 @@ from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.sampling import reference
+from tests.sampling.rows import SEEDS, is_near_a_cut, logit_rows
 
 pytestmark = pytest.mark.kernels
 
-SEEDS = st.integers(0, 2**64 - 1)
-# Around a quad, a vector, a strip, a block's warps and a cluster's.
-VOCABULARIES = st.sampled_from([1, 2, 3, 5, 31, 33, 200, 1023, 1024, 1027, 2500, 9000])
 FILTERS = st.fixed_dictionaries(
     {},
     optional={
-        "top_k": st.sampled_from([1, 2, 7, 50, 300, 2000]),
+        "top_k": st.sampled_from([1, 2, 7, 50, 300, 1024, 1025, 2000]),
         "top_p": st.floats(0.02, 0.98),
         "min_p": st.floats(0.001, 0.9),
         "filter_order": st.sampled_from(["top_k_first", "joint"]),
@@ -30,34 +28,11 @@ def draw_many(device, row, count, **settings):
     return device.numpy(nk.sample(device.array(row[None]), indices=indices, **settings))
 
 
-def is_near_a_cut(row, settings):
-    """Rounding may move a top-p or min-p cut by a token, and then either answer is right."""
-
-    def support(factor):
-        moved = {name: settings[name] * factor for name in ("top_p", "min_p") if name in settings}
-        return np.count_nonzero(reference.distribution(row, **settings | moved))
-
-    return support(1 - 1e-5) != support(1 + 1e-5)
-
-
 def assert_follows(device, row, count, seed, **settings):
     tokens = draw_many(device, row, count, seed=seed, **settings)
     assert (
         reference.p_value(tokens, reference.distribution(row, **settings)) > reference.SIGNIFICANCE
     )
-
-
-@st.composite
-def logit_rows(draw):
-    rng, size = np.random.default_rng(draw(SEEDS)), draw(VOCABULARIES)
-    row = rng.standard_normal(size) * draw(st.sampled_from([0, 0.3, 1, 5]))
-    row += draw(st.sampled_from([0, -40, 1000]))
-    if draw(st.booleans()):  # many ties
-        row = row.round()
-    if draw(st.booleans()):
-        row.sort()
-    row[1:][rng.random(size - 1) < draw(st.sampled_from([0, 0.5, 0.99]))] = -np.inf
-    return row
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
@@ -70,10 +45,8 @@ def test_tokens_from_logits(device, dtype, row, temperature, filters, seed):
 
 @given(row=logit_rows(), scale=st.sampled_from([1e-30, 1, 3e38]), filters=FILTERS, seed=SEEDS)
 def test_tokens_from_unnormalized_probabilities(device, row, scale, filters, seed):
-    row, settings = (
-        (reference.weights_of(row) * scale).astype(np.float32),
-        {"from_probs": True, **filters},
-    )
+    row = (reference.weights_of(row) * scale).astype(np.float32)
+    settings = {"from_probs": True, **filters}
     assume(not is_near_a_cut(row, settings))
     assert_follows(device, row, 10_000, seed, **settings)
 
@@ -81,7 +54,16 @@ def test_tokens_from_unnormalized_probabilities(device, row, scale, filters, see
 @pytest.mark.parametrize("vocabulary", [128_512, 262_145, 600_001])  # 1, 2 and 3 strips a segment
 @pytest.mark.parametrize(
     "filters",
-    [{}, {"top_k": 40, "top_p": 0.8}, {"top_k": 9000}, {"top_p": 0.4}, {"min_p": 0.02}],
+    [
+        {},
+        {"top_k": 40, "top_p": 0.8},
+        {"top_k": 1000},
+        {"top_k": 9000},
+        {"top_k": 9000, "top_p": 0.7},
+        {"top_p": 0.4},
+        {"top_p": 0.02},
+        {"min_p": 0.02},
+    ],
     ids=str,
 )
 def test_large_vocabularies(device, vocabulary, filters):

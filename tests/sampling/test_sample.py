@@ -1,10 +1,13 @@
 """Exact behaviour of `sample`: cuts, ties, special values, seeds and arguments."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 
 import numbakern as nk
 from tests.sampling import reference
+from tests.sampling.rows import EVERY_PATH, SHAPED, random_logits, shaped, special_rows
 
 pytestmark = pytest.mark.kernels
 INF, NAN = np.inf, np.nan
@@ -13,10 +16,6 @@ INF, NAN = np.inf, np.nan
 def support(device, row, **settings):
     tokens = nk.sample(device.array([row], np.float32), indices=[0] * 3000, seed=1, **settings)
     return set(device.numpy(tokens).tolist())
-
-
-def random_logits(*shape):
-    return 2 * np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
 @pytest.mark.parametrize(
@@ -65,28 +64,19 @@ def test_kept_sets_of_logits(device, row, settings, kept):
     assert support(device, row, **settings) == kept
 
 
-@pytest.mark.parametrize("kind", ["normal", "constant", "ascending", "few values", "offset"])
-@pytest.mark.parametrize("k", [2, 100, 257, 700])
-@pytest.mark.parametrize("draws_at_once", [4, 16_000])  # a cluster to a row, and one block
+@pytest.mark.parametrize("kind", SHAPED)
+@pytest.mark.parametrize("k", [2, 100, 257, 700, 1100])
+@pytest.mark.parametrize("draws_at_once", [4, 25_000])  # a cluster to a row, and one block
 def test_top_k_keeps_exactly_the_first_k(device, kind, k, draws_at_once):
-    row = random_logits(20_011)
-    row = {
-        "normal": row,
-        "constant": 0 * row,
-        "ascending": np.sort(row),
-        "few values": row.round(),
-        "offset": row - 5000,
-    }[kind]
+    row = shaped(kind, 20_011)
     logits, seen = device.array(row[None]), []
     for offset in range(1 if draws_at_once > 4 else 100):
         indices = device.xp.zeros(draws_at_once, np.int32)
         seen.append(
             nk.sample(logits, indices=indices, top_k=k, temperature=1e6, seed=1, offset=offset)
         )
-    drawn, first = (
-        set(device.numpy(device.xp.concatenate(seen)).tolist()),
-        set(np.argsort(-row, kind="stable")[:k].tolist()),
-    )
+    drawn = set(device.numpy(device.xp.concatenate(seen)).tolist())
+    first = set(reference.order_of(row)[:k].tolist())
     assert drawn == first if draws_at_once > 4 or k == 2 else drawn <= first
 
 
@@ -95,6 +85,21 @@ def test_the_largest_vocabulary(device):
     logits[0, -1], logits[1, 12_345_678] = 60, 60
     assert nk.sample(logits, seed=0).tolist() == [2**24 - 1, 12_345_678]
     assert nk.sample(logits, top_k=2, top_p=0.5, seed=0).tolist() == [2**24 - 1, 12_345_678]
+
+
+@pytest.mark.parametrize("filters", EVERY_PATH, ids=str)
+@pytest.mark.parametrize("from_probs", [False, True])
+def test_special_rows_give_a_kept_token_and_disturb_no_other(device, filters, from_probs):
+    special, ordinary = special_rows(40_003), np.abs(random_logits(1, 40_003))
+    rows = np.stack([row for pair in zip(special, cycle(ordinary)) for row in pair])
+    settings = {"from_probs": from_probs, **filters}
+    tokens = nk.sample(device.array(rows), seed=[5] * len(rows), **settings).tolist()
+    assert set(tokens[1::2]) == set(
+        nk.sample(device.array(ordinary), seed=[5], **settings).tolist()
+    )
+    for row, token in zip(special, tokens[::2], strict=True):
+        chances = reference.distribution(row, **settings)
+        assert token >= 0 and chances[token] > 0 if chances.any() else token == -1
 
 
 def test_rows_with_different_settings_share_a_batch(device):
@@ -113,7 +118,7 @@ def test_rows_with_different_settings_share_a_batch(device):
 
 
 @pytest.mark.parametrize(("vocabulary", "words"), [(70, 3), (70, 2), (4096, 128), (5000, 200)])
-@pytest.mark.parametrize("filters", [{}, {"top_k": 9}, {"top_p": 0.7}, {"temperature": 0}], ids=str)
+@pytest.mark.parametrize("filters", [*EVERY_PATH, {"temperature": 0}], ids=str)
 def test_grammar_masks(device, vocabulary, words, filters):
     logits, rng = random_logits(2, vocabulary), np.random.default_rng(1)
     mask = rng.integers(-(2**31), 2**31, (2, words), np.int32)
@@ -132,15 +137,11 @@ def test_rows_with_nothing_to_draw_disturb_no_other(device):
     assert nk.sample(logits, bitmask=device.xp.zeros((3, 0), np.int32)).tolist() == [-1] * 3
 
 
-@pytest.mark.parametrize(
-    "filters", [{}, {"top_k": 50, "top_p": 0.9}, {"top_k": 3000}, {"top_p": 0.3}], ids=str
-)
+@pytest.mark.parametrize("filters", EVERY_PATH, ids=str)
 @pytest.mark.parametrize("vocabulary", [32_001, 128_512])  # clusters of 1, 4, 8 and 16
 def test_a_seeded_request_ignores_its_batch_and_slot(device, filters, vocabulary):
-    logits, seeds = (
-        device.array(random_logits(150, vocabulary)),
-        np.arange(150, dtype=np.uint64) + 2**63,
-    )
+    logits = device.array(random_logits(150, vocabulary))
+    seeds = np.arange(150, dtype=np.uint64) + 2**63
     together = nk.sample(logits, seed=device.array(seeds), offset=4, **filters).tolist()
     for part in (slice(7, 8), slice(144, 150), slice(20, 50), slice(40, 150)):
         apart = nk.sample(logits[part], seed=seeds[part].tolist(), offset=4, **filters)
@@ -161,14 +162,38 @@ def test_seeds_and_offsets_matter_in_all_their_bits(device):
     )
 
 
-@pytest.mark.parametrize(
-    "filters", [{}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.5, "min_p": 0.01}], ids=str
-)
+@pytest.mark.parametrize("filters", EVERY_PATH, ids=str)
+def test_a_seeded_request_ignores_the_thread_count(filters):
+    logits, most = random_logits(20, 200_003), nk.get_num_threads()
+    # With a second thread, these share each row.
+    alone = [nk.sample(row, seed=seed, **filters).tolist() for seed, row in enumerate(logits)]
+    assert nk.sample(logits, seed=list(range(20)), **filters).tolist() == alone
+    nk.set_num_threads(1)
+    try:
+        assert nk.sample(logits, seed=list(range(20)), **filters).tolist() == alone
+    finally:
+        nk.set_num_threads(most)
+
+
+@pytest.mark.parametrize("filters", EVERY_PATH, ids=str)
 def test_both_devices_draw_the_same_tokens(cuda, filters):
     logits, indices = random_logits(8, 128_512), np.arange(8000) % 8
     on_cpu = nk.sample(logits, indices=indices, seed=6, **filters)
     on_gpu = nk.sample(cuda.array(logits), indices=cuda.array(indices), seed=6, **filters)
     assert np.mean(on_cpu != on_gpu.get()) < 1e-3
+
+
+def test_a_repeated_call_is_judged_by_its_own_arguments(device):
+    logits = device.array(random_logits(3, 40))
+    out = device.xp.empty(3, np.int32)  # which takes a call the long way
+    for rows in (logits, -logits, logits.astype(np.float16), logits[:, ::-1]):
+        for settings in ({"top_k": 5}, {"top_k": 5, "top_p": 0.3}, {"top_k": 5, "offset": 2**63}):
+            expected = nk.sample(rows, seed=8, out=out, **settings).tolist()
+            assert nk.sample(rows, seed=8, **settings).tolist() == expected
+    with pytest.raises(TypeError, match=r"top_k is 5\.0"):
+        nk.sample(logits, top_k=5.0, seed=8)
+    with pytest.raises(TypeError, match="top_p is True"):
+        nk.sample(logits, top_k=5, top_p=True, seed=8)
 
 
 def test_shapes_strides_and_out(device):

@@ -1,0 +1,65 @@
+"""Seeds from NumPy's and torch's generators, for the functions that take a `generator`."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numbakern.runtime.array_kinds import is_torch
+from numbakern.runtime.checks import is_list
+from numbakern.runtime.place import Array
+from numbakern.sampling.arguments import Arguments, refuse_frozen_seed
+from numbakern.sampling.plan import Draws
+
+#: A CUDA generator's offset counts the words of Philox, which makes four at each step.
+_WORDS_PER_STEP = 4
+_offset_lock = threading.Lock()
+
+
+def _advance(generator: Any) -> tuple[int, int]:
+    if isinstance(generator, (np.random.Generator, np.random.RandomState)):
+        return int.from_bytes(generator.bytes(8), "little"), 0
+    torch = sys.modules["torch"]
+    if generator.device.type != "cuda":
+        seed = torch.empty((), dtype=torch.int64, device=generator.device)
+        return seed.random_(generator=generator).item(), 0
+    with _offset_lock:  # a draw on the GPU would have to be waited for
+        offset = generator.get_offset()
+        generator.set_offset(offset + _WORDS_PER_STEP)
+    return generator.initial_seed(), offset // _WORDS_PER_STEP
+
+
+def _check(generator: Any) -> None:
+    torch = sys.modules.get("torch")
+    kinds = (np.random.Generator, np.random.RandomState, *([torch.Generator] if torch else []))
+    if generator is not None and not isinstance(generator, kinds):
+        raise TypeError(
+            f"generator is of type {type(generator).__name__}; expected a NumPy or torch generator"
+        )
+
+
+def _shared_if_single(value: Any) -> Any:
+    """FlashInfer takes an array of one entry for the whole call."""
+    if is_list(value) and len(value) == 1 and not is_list(value[0]):
+        return value[0]
+    return value.reshape(()) if getattr(value, "shape", None) == (1,) else value
+
+
+def draws_for(
+    given: Arguments, rows: Array, generator: Any, seed: Any, offset: Any
+) -> Callable[[], Draws]:
+    """Check these arguments. The result advances the generator, so call it after every check."""
+    _check(generator)
+    if seed is None and generator is None and is_torch(rows):
+        torch = sys.modules["torch"]
+        on_gpus = torch.cuda.default_generators
+        generator = on_gpus[rows.device.index] if rows.is_cuda else torch.default_generator
+    if seed is None and generator is not None:
+        refuse_frozen_seed(given.place)
+        return lambda: given.draws(*_advance(generator))
+    draws = given.draws(_shared_if_single(seed), 0 if offset is None else _shared_if_single(offset))
+    return lambda: draws
