@@ -16,7 +16,7 @@ from bench.setting import Setting
 from numbakern.runtime import hardware
 
 FAMILIES = {"sampling": sampling, "linear": linear, "cache": cache}
-_COLUMNS = "| {:<8} | {:<46} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {}"
+_COLUMNS = "| {:<8} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {}"
 _TITLES = ("family", "case", "batch", "us", "GB/s", "limit us", "peer us", "speed-up", "peer")
 
 
@@ -31,6 +31,16 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--cases", nargs="+", metavar="NAME", help="only these cases, such as q4_k")
     parser.add_argument(
         "--batches", nargs="+", type=int, metavar="N", help="only these batch sizes"
+    )
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        choices=sampling.ROW_CHOICES,
+        default=sampling.ROW_CHOICES,
+        help="the rows to sample from (default: all)",
+    )
+    parser.add_argument(
+        "--logits", type=Path, metavar="FILE", help="also sample from these real logits (.npy)"
     )
     parser.add_argument("--threads", type=int, help="CPU threads, for the peers too")
     parser.add_argument(

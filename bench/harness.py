@@ -62,6 +62,8 @@ class Result:
     peer_us: float | None
     #: Whether the peer's time comes from peer-times.csv, and not from this run.
     peer_is_recorded: bool
+    #: Every peer's time. `peer` is the fastest.
+    peers: dict[str, float]
 
 
 def measure(case: Case, device: str, hardware: str) -> Result:
@@ -85,4 +87,5 @@ def measure(case: Case, device: str, hardware: str) -> Result:
         peer,
         peers.get(peer),
         is_recorded,
+        peers,
     )

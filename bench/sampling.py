@@ -1,130 +1,100 @@
-"""Sampling at a vocabulary of 128,512, over four kinds of logits."""
+"""Sampling at a vocabulary of 128,512, over four kinds of random logits and some that are not."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import numbakern as nk
-from bench import limit, timers
+from bench import limit, sampling_peers, timers
 from bench.harness import Case, Trial, require
+from bench.sampling_jobs import JOBS, Job
+from bench.sampling_rows import DISTINCT_ROWS, RANDOM_KINDS, VOCABULARY, logits_of, rows_of
 from bench.setting import Setting
-from tests.sampling import reference
 
-VOCABULARY, INPUTS, DISTINCT_ROWS = 128_512, 8, 32
-KINDS = ("normal 1", "normal 5", "gumbel 0.1", "gumbel 1")
-_PROBABILITIES = {"from_probs": True}
-#: Each case, by its name in peer-times.csv, with its dtype and settings.
-CASES: dict[str, tuple[Any, dict[str, Any]]] = {
-    "from_probs": (np.float32, _PROBABILITIES),
-    "from_logits": (np.float32, {}),
-    "min_p=0.05": (np.float32, {**_PROBABILITIES, "min_p": 0.05}),
-    **{f"top_k={k}": (np.float32, {**_PROBABILITIES, "top_k": k}) for k in (10, 100, 1000, 5000)},
-    **{f"top_p={p}": (np.float32, {**_PROBABILITIES, "top_p": p}) for p in (0.1, 0.5, 0.9)},
-    "top_k=50 top_p=0.9": (np.float32, {**_PROBABILITIES, "top_k": 50, "top_p": 0.9}),
-    "bf16 logits temperature=0.8 top_p=0.9": (
-        ml_dtypes.bfloat16,
-        {"temperature": 0.8, "top_p": 0.9},
-    ),
-    "bf16 logits temperature=0.8 top_k=50 top_p=0.9": (
-        ml_dtypes.bfloat16,
-        {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
-    ),
-}
+INPUTS = 8
+ROW_CHOICES = ("random", "sorted", "constant")
+Kind = str | Path
+
+
+@functools.lru_cache(maxsize=32)
+def _rows_on(setting: Setting, *description: Any) -> Any:
+    return setting.xp.asarray(rows_of(*description))
 
 
 @functools.cache
-def _rows(kind: str, dtype: Any, as_probabilities: bool) -> np.ndarray:
-    shape, number = (DISTINCT_ROWS, VOCABULARY), float(kind.split()[1])
-    rng = np.random.default_rng(KINDS.index(kind))
-    if kind.startswith("normal"):
-        rows = rng.standard_normal(shape) * number
-    else:
-        rows = np.log(rng.standard_exponential(shape)) / number
-    if as_probabilities:
-        rows = np.exp(rows - rows.max(axis=1, keepdims=True))
-        rows /= rows.sum(axis=1, keepdims=True)
-    return rows.astype(dtype)
+def _checked_peers(setting: Setting, job: Job) -> dict[str, tuple[Any, Callable[..., Any]]]:
+    if setting.is_gpu or job.peer_method is None:
+        return {}
+    may_tune, found = "sample" in job.peer_method and "top_k" not in job.settings, {}
+    row = rows_of(RANDOM_KINDS[0], VOCABULARY, job.form, job.dtype)[0]
+    for name, (lib, code) in sampling_peers.peers(setting.torch, job.peer_method, may_tune).items():
+        call, copies = functools.partial(code, **job.peer_settings), lib.array(np.stack([row] * 16))
+        is_right = job.is_right(lambda _, c=call, x=copies: np.asarray(c(x)), row, 16, is_peer=True)
+        require(is_right, f"{name} gives a wrong result")
+        found[name] = lib, call
+    return found
 
 
-@functools.cache
-def _chances(name: str, kind: str) -> np.ndarray:
-    """The distribution of the first row."""
-    dtype, settings = CASES[name]
-    return reference.distribution(_rows(kind, dtype, "from_probs" in settings)[0], **settings)
-
-
-def _with_torch(torch: Any, rows: Any, settings: dict[str, Any]) -> Any:
-    """No sort unless top-p needs one, and a search of the running sum instead of `multinomial`."""
-    values, ids = rows.float(), None
-    if "top_k" in settings:
-        values, ids = values.topk(settings["top_k"], sorted="top_p" in settings)
-    elif "top_p" in settings:
-        values, ids = values.sort(descending=True)
-    if "from_probs" not in settings:
-        values = (
-            values / settings["temperature"] if "temperature" in settings else values
-        ).softmax(-1)
-    if "min_p" in settings:
-        values = values * (values >= settings["min_p"] * values.amax(-1, keepdim=True))
-    running = values.cumsum(-1)
-    whole = running[:, -1:]
-    if "top_p" in settings:
-        whole = running.gather(1, torch.searchsorted(running, whole * settings["top_p"]))
-    chosen = torch.searchsorted(running, torch.rand(len(rows), 1) * whole)
-    return chosen if ids is None else ids.gather(1, chosen)
-
-
-def _trial(setting: Setting, name: str, kind: str, batch: int, allocates: bool) -> Trial:
-    (dtype, settings), xp = CASES[name], setting.xp
-    rows = xp.asarray(_rows(kind, dtype, "from_probs" in settings))
-    inputs = [rows[(xp.arange(batch) + 4 * number) % DISTINCT_ROWS] for number in range(INPUTS)]
-    out = None if allocates else xp.empty(batch, np.int32)
-    ours = [
-        functools.partial(nk.sample, values, seed=1, offset=number, out=out, **settings)
-        for number, values in enumerate(inputs)
-    ]
+def _trial(setting: Setting, name: str, kind: Kind, vocabulary: int, batch: int) -> Trial:
+    job, xp = JOBS[name], setting.xp
+    description = kind, vocabulary, job.form, job.dtype
+    rows, first = _rows_on(setting, *description), rows_of(*description)[0]
+    inputs = [rows[(xp.arange(batch) + 5 * number) % DISTINCT_ROWS] for number in range(INPUTS)]
 
     def check() -> None:
-        """Draws of the first row, in launches of the size that is timed, fit its distribution."""
-        first, calls = xp.zeros(batch, np.int32), range(-(-256 // batch))
-        tokens = [
-            nk.sample(inputs[0], indices=first, seed=2, offset=call, **settings) for call in calls
-        ]
-        fit = reference.p_value(
-            setting.to_numpy(xp.concatenate(tokens)), _chances(name, kind), cells=8
-        )
-        require(fit > reference.SIGNIFICANCE, f"{name} on {kind} does not fit its distribution")
+        """In launches of the size that is timed."""
+        copies = rows[xp.zeros(batch, int)]
+
+        def run(number: int) -> np.ndarray:
+            result = job.on_copies(xp, copies, number)
+            return setting.to_numpy(result[-1:] if result.shape == copies.shape else result)
+
+        require(job.is_right(run, first, batch), f"{name} on {kind} gives a wrong result")
 
     peers = {}
-    if torch := setting.torch:
-        bits = {2: (np.int16, torch.bfloat16), 4: (np.int32, torch.float32)}[rows.itemsize]
-        tensors = [torch.from_numpy(values.view(bits[0])).view(bits[1]) for values in inputs]
-        peers[f"torch {torch.__version__}"] = [
-            functools.partial(_with_torch, torch, t, settings) for t in tensors
-        ]
-    return Trial(ours, [limit.reader(values) for values in inputs], check, peers)
+    if kind in RANDOM_KINDS and vocabulary == VOCABULARY:
+        for peer, (lib, call) in _checked_peers(setting, job).items():
+            peers[peer] = [functools.partial(call, lib.array(values)) for values in inputs]
+    return Trial(job.calls(xp, inputs), [limit.reader(x) for x in inputs], check, peers)
+
+
+def _row_sets(setting: Setting) -> Iterator[tuple[str, Sequence[Kind], int]]:
+    """What follows a case's name, its kinds of rows, and their vocabulary."""
+    kinds = RANDOM_KINDS, [f"sorted {kind}" for kind in RANDOM_KINDS], ["constant"]
+    for choice, chosen in zip(ROW_CHOICES, kinds, strict=True):
+        if choice in setting.options.rows:
+            yield f", {choice}" * (choice != "random"), chosen, VOCABULARY
+    if file := setting.options.logits:
+        vocabulary = logits_of(file, 0).shape[1]
+        yield ", real", [file], vocabulary
+        yield ", random like real", RANDOM_KINDS, vocabulary
+
+
+def _ordinary_call(setting: Setting) -> Case:
+    trial = _trial(setting, "from_logits", RANDOM_KINDS[0], VOCABULARY, 1)
+    logits = _rows_on(setting, RANDOM_KINDS[0], VOCABULARY, "logits", np.float32)
+    settings = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "seed": 1}
+    trial.ours = [
+        functools.partial(nk.sample, logits[step : step + 1], offset=step, **settings)
+        for step in range(INPUTS)
+    ]
+    return Case("sampling", "ordinary call", 1, 4 * VOCABULARY, timers.back_to_back(1000), [trial])
 
 
 def cases(setting: Setting) -> Iterator[Case]:
-    for name, (dtype, _) in CASES.items():
-        for batch in (1, 16, 64, 512) if setting.is_gpu else (1, 16):
-            if setting.wants(name, batch):
-                trials = (_trial(setting, name, kind, batch, False) for kind in KINDS)
-                nbytes = batch * VOCABULARY * np.dtype(dtype).itemsize
-                yield Case(
-                    "sampling",
-                    name,
-                    batch,
-                    nbytes,
-                    setting.timer(timers.graph(16, 5)),
-                    trials,
-                    [name],
-                )
-    if setting.is_gpu and setting.wants(name := "ordinary call", 1):
-        trial = _trial(setting, "from_logits", KINDS[0], 1, True)
-        yield Case("sampling", name, 1, 4 * VOCABULARY, timers.back_to_back(1000), [trial])
+    timer = setting.timer(timers.graph(16, 5))
+    for suffix, kinds, vocabulary in _row_sets(setting):
+        for name, job in JOBS.items():
+            for batch in (1, 16, 64, 512) if setting.is_gpu else (1, 16):
+                if setting.wants(name, batch):
+                    trials = (_trial(setting, name, kind, vocabulary, batch) for kind in kinds)
+                    nbytes = job.traffic * batch * vocabulary * np.dtype(job.dtype).itemsize
+                    recorded = () if suffix else job.recorded_as or [name]
+                    yield Case("sampling", name + suffix, batch, nbytes, timer, trials, recorded)
+    if setting.is_gpu and setting.wants("ordinary call", 1):
+        yield _ordinary_call(setting)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench import recorded
+from bench import recorded, sampling_report
 from bench.harness import Case, Trial, WrongResultError, measure, require
 from tests.runtime.subprocesses import run_python
 
@@ -42,6 +42,26 @@ def test_recorded_times_serve_only_their_own_card():
     assert recorded.peer_times("cache", ["lookup"], 100, "NVIDIA H100 PCIe") == {}
 
 
+def test_a_summary_sets_each_case_against_its_own_baseline():
+    def result(us, **peers):
+        return {"us": us, "peers": peers}
+
+    summary = sampling_report.summary(
+        {
+            ("top_p=0.9", 1): result(2, usual=32, tuned=4),
+            ("top_p=0.9", 16): result(10, usual=80),
+            ("top_p=0.9, sorted", 16): result(30),
+            ("top_p=0.9, real", 1): result(3),
+            ("top_p=0.9, random like real", 1): result(6),
+        }
+    )
+    assert "| Speed-up: - top-p | 4.00 | 2.00 | 8.00 |" in summary
+    assert "over the usual code | 11.31 | 8.00 | 16.00 |" in summary
+    assert "sorted over random rows | 3.00 |" in summary
+    assert "real over random rows | 0.50 |" in summary
+    assert "constant" not in summary
+
+
 def test_a_run_gives_a_table_and_json(device, tmp_path):
     options = (
         "--device",
@@ -51,6 +71,8 @@ def test_a_run_gives_a_table_and_json(device, tmp_path):
         "q4_k",
         "--batches",
         1,
+        "--rows",
+        "random",
         "--seconds",
         0,
     )

@@ -1,0 +1,121 @@
+"""Sum up the sampling results of `python -m bench --json`, and plot them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+#: A result, by its case and batch.
+Results = dict[tuple[str, int], dict[str, Any]]
+#: Each kind of work, with the cases that it covers.
+GROUPS = {
+    "Unfiltered": r"from_(probs|logits)",
+    "Top-k, top-p and min-p": r"(top_k|top_p|min_p)=[^,]*",
+    "- top-k, with or without top-p": r"top_k=[^,]*",
+    "- top-p": r"top_p=[^,]*",
+    "- min-p": r"min_p=[^,]*",
+    "bfloat16 logits with filters": r"bf16[^,]*",
+    "Softmax": r"softmax",
+    "Softmax, then sampling": r"softmax then from_probs",
+    "Masking and renormalizing": r"top_._(mask|renorm)[^,]*",
+    "All": r"[^,]*",
+}
+_PLOTTED = {
+    "Unfiltered, from logits": "from_logits",
+    "Top-k 50, top-p 0.9": "top_k=50 top_p=0.9",
+    "Top-p 0.9": "top_p=0.9",
+    "bfloat16 logits, top-k 50, top-p 0.9": "bf16 logits temperature=0.8 top_k=50 top_p=0.9",
+    "Softmax": "softmax",
+    "Top-p 0.9, renormalized": "top_p_renorm_probs=0.9",
+}
+
+
+def speed_ups(results: Results, cases: str, peers: str = "") -> list[float]:
+    """Over the fastest peer whose name has `peers` in it."""
+    return [
+        min(times) / result["us"]
+        for (case, _), result in results.items()
+        if re.fullmatch(cases, case)
+        and (times := [us for name, us in result["peers"].items() if peers in name])
+    ]
+
+
+def slow_downs(results: Results, cases: str, baseline: str) -> list[float]:
+    """Over the case that `baseline` names, in which ``\\1`` stands for the pattern's group."""
+    return [
+        result["us"] / results[other]["us"]
+        for (case, batch), result in results.items()
+        if (match := re.fullmatch(cases, case))
+        and (other := (match.expand(baseline), batch)) in results
+    ]
+
+
+def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
+    for title, cases in GROUPS.items():
+        yield f"Speed-up: {title}", speed_ups(results, cases)
+    yield "Speed-up: All, over the usual code", speed_ups(results, GROUPS["All"], "usual")
+    for case in ("multinomial_from_uniform", "get_sample_index"):
+        yield f"Time of {case} over from_probs", slow_downs(results, case, "from_probs")
+    for rows, baseline in (("sorted", ""), ("constant", ""), ("real", ", random like real")):
+        yield (
+            f"Time of {rows} over random rows",
+            slow_downs(results, f"(.*), {rows}", rf"\1{baseline}"),
+        )
+
+
+def summary(results: Results) -> str:
+    lines = ["| Ratio | Geometric mean | Lowest | Highest |", "|---|---|---|---|"]
+    for title, ratios in _ratios(results):
+        if ratios:
+            figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+            lines.append(f"| {title} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+    return "\n".join(lines)
+
+
+def plot(results: Results, hardware: str, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 5.6), layout="constrained")
+    figure.suptitle(f"Sampling at a vocabulary of 128,512 on {hardware}: lower is better")
+    grid = figure.subplots(2, 3, sharex=True, sharey=True)
+    for axes, (title, wanted) in zip(grid.flat, _PLOTTED.items(), strict=True):
+        rows = [result for (case, _), result in results.items() if case == wanted]
+        batches = [row["batch"] for row in rows]
+        for key, label, style in (
+            ("peer_us", "fastest peer", "s-C1"),
+            ("us", "numbakern", "o-C0"),
+            ("limit_us", "reading the input once", ":C7"),
+        ):
+            axes.loglog(batches, [row[key] for row in rows], style, label=label, markersize=4)
+        axes.set_title(title, fontsize=10)
+        axes.set_xticks(batches, map(str, batches))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    grid[0, 0].legend(frameon=False)
+    figure.supxlabel("batch")
+    figure.supylabel("microseconds")
+    figure.savefig(file, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.sampling_report", description=__doc__)
+    parser.add_argument("json", type=argparse.FileType(encoding="utf-8"), help="the results")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last device's here")
+    options = parser.parse_args()
+    report = json.load(options.json)
+    for device, hardware in report["hardware"].items():
+        mine = (r for r in report["results"] if (r["family"], r["device"]) == ("sampling", device))
+        results = {(result["case"], result["batch"]): result for result in mine}
+        print(f"{hardware['name']}\n\n{summary(results)}\n")
+    if options.plot:
+        plot(results, hardware["name"], options.plot)
+
+
+if __name__ == "__main__":
+    main()
