@@ -1,7 +1,8 @@
 """A short way through the samplers for a decoding loop, whose calls differ only in data and seed.
 
-Checking a call takes longer than a short kernel. So the first call with a given shape, dtype and
-scalar settings is checked as any other, and what follows from those is kept.
+Checking a call takes longer than a short kernel. So when a shape, dtype and scalar settings come up
+a second time, they are checked as in any other call, and what follows from them is kept. That costs
+several calls' time, which settings that never repeat should not pay.
 """
 
 from __future__ import annotations
@@ -19,18 +20,18 @@ from numbakern.sampling.weighting import Weighting
 
 _PLAIN_NUMBERS = frozenset((int, float))
 _MOST_KEPT = 1024
-
-
-#: For each kind of call, the result's shape and ``launch(place, values, seed, offset, ids)``.
-_kept: dict[Any, tuple[tuple[int, ...], Callable[..., None]]] = {}
+#: The result's shape, and ``launch(place, values, seed, offset, ids)``.
+_Checked = tuple[tuple[int, ...], Callable[..., None]]
+#: None for a kind of call that has come up once.
+_kept: dict[Any, _Checked | None] = {}
 
 
 def _check(
     place: Place, name: str, array: Native, weighting: Weighting, settings: Settings, missing: int
-) -> tuple[tuple[int, ...], Callable[..., None]]:
+) -> _Checked:
     given = Arguments(place, name, array)
     batch, filters = given.batch(), given.filters(*settings)
-    layout: Any = batch[1:]  # the first call's array is not kept alive
+    layout: Any = batch[1:]  # this call's array is not kept alive
 
     def arguments_for(values: Any, seed: int, offset: int, ids: Any) -> tuple[Any, ...]:
         draws = Draws(IN_ORDER, Integers(ABSENT, 0, 0, seed), Integers(ABSENT, 0, 0, offset))
@@ -49,7 +50,7 @@ def sample_again(
     offset: Any,
     missing: int,
 ) -> Array | None:
-    """An int32 id for each row, or None unless the rows are dense and all else is plain numbers."""
+    """An int32 id for each row, or None for a call that must go the long way."""
     temperature, top_k, top_p, min_p, _ = settings
     if not (
         type(top_k) is type(offset) is int
@@ -62,10 +63,11 @@ def sample_again(
     key = array.shape, array.dtype, place.device, weighting, settings, missing
     checked = _kept.get(key)
     if checked is None:
-        if array.dtype not in KERNEL_FLOATS or not array.size:
-            return None
         if len(_kept) >= _MOST_KEPT:
             _kept.clear()
+        if key not in _kept or array.dtype not in KERNEL_FLOATS or not array.size:
+            _kept[key] = None
+            return None
         checked = _kept[key] = _check(place, name, array, weighting, settings, missing)
     shape, launch = checked
     seed, ids = fresh_seed(place) if seed is None else seed, place.empty(shape, INT32)

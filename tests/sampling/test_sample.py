@@ -189,7 +189,11 @@ def test_a_repeated_call_is_judged_by_its_own_arguments(device):
     for rows in (logits, -logits, logits.astype(np.float16), logits[:, ::-1]):
         for settings in ({"top_k": 5}, {"top_k": 5, "top_p": 0.3}, {"top_k": 5, "offset": 2**63}):
             expected = nk.sample(rows, seed=8, out=out, **settings).tolist()
-            assert nk.sample(rows, seed=8, **settings).tolist() == expected
+            for _ in range(3):
+                assert nk.sample(rows, seed=8, **settings).tolist() == expected
+    for _ in range(3):
+        with pytest.raises(ValueError, match=r"top_p is 1\.5"):
+            nk.sample(logits, top_p=1.5, seed=8)
     with pytest.raises(TypeError, match=r"top_k is 5\.0"):
         nk.sample(logits, top_k=5.0, seed=8)
     with pytest.raises(TypeError, match="top_p is True"):
