@@ -42,6 +42,21 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--logits", type=Path, metavar="FILE", help="also sample from these real logits (.npy)"
     )
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        type=linear.parse_shape,
+        default=[linear.MAIN_SHAPE, *linear.OTHER_SHAPES],
+        metavar="INxOUT",
+        help="the linear layers' inputs and outputs (default: 16384x5120 and eight others)",
+    )
+    parser.add_argument(
+        "--activations",
+        nargs="+",
+        choices=("float32", "bfloat16", "float16"),
+        default=["float32", "bfloat16"],
+        help="the linear layers' dtypes; other shapes get the first (default: float32 bfloat16)",
+    )
     parser.add_argument("--threads", type=int, help="CPU threads, for the peers too")
     parser.add_argument(
         "--seconds", type=float, default=1.0, help="the time for each CPU measurement"

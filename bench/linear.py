@@ -1,11 +1,15 @@
-"""A layer of 16,384 inputs and 5,120 outputs, over more copies of it than any cache holds."""
+"""A layer of each type, over more copies of it than a cache holds."""
 
 from __future__ import annotations
 
+import argparse
 import functools
+import math
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 import numbakern as nk
@@ -15,53 +19,94 @@ from bench.harness import Calls, Case, Trial, require
 from bench.setting import Setting
 from tests.linear import reference
 
-ROWS, COLUMNS, DISTINCT_ROWS = 5120, 16384, 256
-GPU_LAYERS, CPU_BYTES = 10, 700e6
+
+class Shape(NamedTuple):
+    inputs: int
+    outputs: int
+
+    def __str__(self) -> str:
+        return f"{self.inputs}x{self.outputs}"
+
+
+#: The shape of the recorded GPU times.
+MAIN_SHAPE = Shape(16384, 5120)
+#: Those of an 8B model, and then the example model's.
+OTHER_SHAPES = [
+    *(Shape(4096, outputs) for outputs in (4096, 14336, 128256)),
+    *(Shape(576, outputs) for outputs in (192, 576, 1536, 49152)),
+    Shape(1536, 576),
+]
+_OTHER_SHAPES_TYPES = ("f16", "q8_0", "q5_0", "q4_k")
+_CPU_TOKENS, _GPU_TOKENS = (1, 16, 256), (1, 4, 8, 16, 64, 512)
+_DISTINCT_ROWS, _GRAPH_LENGTH = 256, 80
+_CPU_BYTES, _GPU_BYTES = 700e6, 200e6
+
+
+def parse_shape(text: str) -> Shape:
+    if not (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is no shape; expected one like 4096x14336")
+    return Shape(int(match[1]), int(match[2]))
+
+
+def _layer_count(setting: Setting, nbytes: int, tokens: int) -> int:
+    if setting.is_gpu:
+        return min(max(math.ceil(_GPU_BYTES / nbytes), 10), _GRAPH_LENGTH)
+    # A batch is bound by arithmetic, so fewer layers do, and it takes far longer.
+    return min(max(math.ceil(_CPU_BYTES / math.sqrt(tokens) / nbytes), 2), 500)
 
 
 def _trial(
-    setting: Setting, qtype: str, distinct: np.ndarray, tokens: int, ggml: Ggml | None
+    setting: Setting, qtype: str, shape: Shape, tokens: int, dtype: Any, ggml: Ggml | None
 ) -> Trial:
-    xp, copies = setting.xp, ROWS // DISTINCT_ROWS
-    x = np.random.default_rng(1).standard_normal((tokens, COLUMNS), np.float32)
-    data = xp.tile(xp.asarray(distinct), (copies, 1))
-    layers = [
-        data.copy()
-        for _ in range(GPU_LAYERS if setting.is_gpu else int(CPU_BYTES // data.nbytes) + 1)
-    ]
-    inputs, out = xp.asarray(x), xp.empty((tokens, ROWS), np.float32)
+    xp, rng, rows = setting.xp, np.random.default_rng(0), np.arange(shape.outputs) % _DISTINCT_ROWS
+    distinct = reference.random_weights(qtype, _DISTINCT_ROWS, shape.inputs, rng)
+    x = rng.standard_normal((tokens, shape.inputs), np.float32).astype(dtype)
+    data = xp.asarray(distinct)[xp.asarray(rows)]
+    layers = [data.copy() for _ in range(_layer_count(setting, data.nbytes, tokens))]
+    inputs, out = xp.asarray(x), xp.empty((tokens, shape.outputs), dtype)
     ours = [
         functools.partial(nk.quantized_linear, inputs, nk.QuantizedMatrix(w, qtype), out=out)
         for w in layers
     ]
     peers: dict[str, Calls] = {}
     for layout in ggml.layouts if ggml else ():
-        products = [ggml.product(w, reference.ggml_type(qtype), x, layout) for w in layers]
+        wide = x.astype(np.float32)  # ggml's quantized products take nothing else
+        products = [ggml.product(w, reference.ggml_type(qtype), wide, layout) for w in layers]
         if all(products):
             peers[f"ggml {ggml.version} {layout}"] = products
 
     def check() -> None:
-        expected = np.tile(reference.product(x, distinct, qtype), copies)
+        expected = reference.product(x, distinct, qtype)[:, rows]
         for name, calls in {"numbakern": ours, **peers}.items():
             for call in calls:
-                out.fill(np.nan)
+                out.fill(0)
                 error = reference.relative_error(setting.to_numpy(call()), expected)
                 require(error < 0.02, f"{name} is off by {error:.3g} on {qtype}")
 
     return Trial(ours, [limit.reader(w) for w in layers], check, peers)
 
 
+def _jobs(setting: Setting) -> Iterator[tuple[str, Shape, int, Any]]:
+    options = setting.options
+    for shape in options.shapes:
+        is_main = shape == MAIN_SHAPE
+        for qtype in reference.QTYPES if is_main or options.cases else _OTHER_SHAPES_TYPES:
+            if shape.inputs % reference.block_weights(qtype):
+                continue
+            usual = (_GPU_TOKENS if setting.is_gpu else _CPU_TOKENS) if is_main else (1, 16)
+            for tokens in options.batches or usual:
+                if setting.wants(qtype, tokens):
+                    for dtype in options.activations if is_main else options.activations[:1]:
+                        yield qtype, shape, tokens, np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
 def cases(setting: Setting) -> Iterator[Case]:
     ggml: Any = None if setting.is_gpu else find_ggml(setting.options.ggml, nk.get_num_threads())
-    timer = setting.timer(timers.graph(80, 11, by_wall_clock=True))
-    for qtype in reference.QTYPES:
-        for tokens in (1, 4, 16) if qtype in reference.QUANTIZED else (1,):
-            if setting.wants(qtype, tokens):
-                distinct = reference.random_weights(
-                    qtype, DISTINCT_ROWS, COLUMNS, np.random.default_rng(0)
-                )
-                trials = [_trial(setting, qtype, distinct, tokens, ggml)]
-                yield Case(
-                    "linear", qtype, tokens, ROWS * distinct.shape[1], timer, trials, [qtype]
-                )
-                trials.clear()  # gigabytes, which must not outlast the case
+    timer = setting.timer(timers.graph(_GRAPH_LENGTH, 11, by_wall_clock=True))
+    for qtype, shape, tokens, dtype in _jobs(setting):
+        is_main = shape == MAIN_SHAPE
+        name = qtype + f", {shape}" * (not is_main) + f", {dtype}" * (dtype != np.float32)
+        nbytes = shape.outputs * reference.row_bytes(qtype, shape.inputs)
+        trials = [_trial(setting, qtype, shape, tokens, dtype, ggml)]
+        yield Case("linear", name, tokens, nbytes, timer, trials, [qtype] * is_main)
+        trials.clear()  # gigabytes, which must not outlast the case

@@ -12,7 +12,7 @@ _COLUMNS = {"NVIDIA H200": "h200_us", "NVIDIA H100 80GB HBM3": "h100_us"}
 
 def peer_times(family: str, steps: Sequence[str], batch: int, hardware: str) -> dict[str, float]:
     """Each peer's total for `steps`, if it was recorded for all of them on this very card."""
-    if hardware not in _COLUMNS:
+    if hardware not in _COLUMNS or not steps:
         return {}
     times: dict[str, list[float]] = {}
     with Path(__file__).with_name("peer-times.csv").open(newline="") as file:

@@ -73,6 +73,10 @@ def test_a_run_gives_a_table_and_json(device, tmp_path):
         1,
         "--rows",
         "random",
+        "--shapes",
+        "16384x5120",
+        "--activations",
+        "float32",
         "--seconds",
         0,
     )

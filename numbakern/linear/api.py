@@ -6,16 +6,15 @@ import math
 from typing import Any
 
 from numbakern.linear.matrix import BACKENDS, QuantizedMatrix, format_in, home_of, tiles_of
-from numbakern.linear.records import SET_SIZES, Records, record_words
 from numbakern.runtime.checks import check_dtype, check_shape, is_list, parse_dtype
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, computed_as
 from numbakern.runtime.operands import IN_ORDER, floats, integers
 from numbakern.runtime.place import Array, Output
 
-#: Longer batches go through in parts, whose records fit in this.
-_MOST_SCRATCH_BYTES = 64 << 20
-#: With at most this many results in a part, a launch has fewer than 2**31 blocks.
+#: Longer batches go through in pieces of at most this many inputs, which bounds their records.
+_MOST_INPUTS = 1 << 24
+#: With at most this many results in a piece, a launch has fewer than 2**31 blocks.
 _MOST_RESULTS = 1 << 30
 
 
@@ -51,24 +50,17 @@ def quantized_linear(
         if not output.target.size:
             return output.deliver()
 
+        backend, target, shifts = BACKENDS[place], output.target, floats(shifts)
+        if tokens == 1 and not (precise and format_.codes):
+            backend.multiply_vector(place, format_, tiles, floats(inputs), shifts, floats(target))
+            return output.deliver()
         rounds = format_.codes is not None and not precise
-        size = SET_SIZES[tokens > 1]
-        groups = tiles.units * format_.unit_groups
-        set_bytes = 4 * size * groups * record_words(rounds)
-        sets = (
-            min(-(-tokens // size), _MOST_SCRATCH_BYTES // (set_bytes or 1), _MOST_RESULTS // rows)
-            or 1
-        )
-        (words,) = place.scratch(sets * set_bytes)
-        source, target, step = inputs, output.target, sets * size
+        inputs, target = inputs.reshape(tokens, columns), target.reshape(tokens, rows)
+        step = max(min(_MOST_INPUTS // (columns + 256), _MOST_RESULTS // rows), 1)
         for first in range(0, tokens, step):
-            if step < tokens:
-                source = inputs.reshape(tokens, columns)[first:]
-                target = output.target.reshape(tokens, rows)[first:]
-            records = Records(words, min(step, tokens - first), groups, size, int(rounds))
-            BACKENDS[place].multiply(
-                place, format_, tiles, floats(source), records, floats(shifts), floats(target)
-            )
+            x_piece, y_piece = floats(inputs[first:]), floats(target[first:])
+            count = min(step, tokens - first)
+            backend.multiply_batch(place, format_, rounds, tiles, x_piece, count, shifts, y_piece)
         return output.deliver()
 
 

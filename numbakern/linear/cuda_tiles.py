@@ -4,8 +4,11 @@ A tile has eight rows in 16-byte pieces, so eight lanes read one 128-byte line. 
 also spread a few thousand rows evenly over all the processors.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+from numbakern.linear.decoding import table_stager, weight_reader
 from numbakern.linear.format import QUAD, Format
 from numbakern.linear.ggml_types import FORMATS
 from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
@@ -16,21 +19,40 @@ from numbakern.runtime.cuda.ptx import (
     grid_size,
     grid_thread,
     shared_array,
+    stream_4_words,
     sync_block,
     thread_number,
     wait_for_inputs,
 )
 from numbakern.runtime.kernel import variants
-from numbakern.runtime.language import f32, i32, i64, u32
+from numbakern.runtime.language import Pointer, address_of, f32, helper, i32, i64, u32
 from numbakern.runtime.operands import Floats, Integers, read_index, write_float
 from numbakern.runtime.unrolling import unroll
 
-TILE_ROWS, PIECE = 8, 4
-_locate = word_locator(TILE_ROWS, PIECE)
+TILE_ROWS, _PIECE = 8, 4
+_locate = word_locator(TILE_ROWS, _PIECE)
 _THREADS = 256
 #: The weights that a block decodes at a time.
 _SPAN = _THREADS * QUAD
 _NAN = float("nan")
+
+
+@functools.cache
+def unit_loader(unit_words: int) -> Callable[..., Any]:
+    """Make ``load_unit(source, row, words)``, which reads one row of a tile's unit."""
+    pieces = unit_words // _PIECE
+
+    @helper
+    def load_unit(source: Pointer[u32], row: i32, words: Pointer[u32]) -> None:
+        in_pieces, in_singles = source + row * _PIECE, source + row
+        for piece in unroll(pieces):
+            loaded = stream_4_words(address_of(in_pieces + piece * TILE_ROWS * _PIECE))
+            for i in unroll(_PIECE):
+                words[piece * _PIECE + i] = loaded[i]
+        for single in unroll(unit_words - pieces * _PIECE):
+            words[pieces * _PIECE + single] = in_singles[(pieces * _PIECE + single) * TILE_ROWS]
+
+    return load_unit
 
 
 @cuda_kernel(_THREADS)
@@ -55,13 +77,15 @@ def move_tiles(place: Any, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> No
 
 @variants(FORMATS)
 def decoder(format_: Format) -> CudaKernel:
-    weights, unit_words, unit_weights = format_.weights, format_.unit_words, format_.unit_weights
+    weights, stage_table = weight_reader(format_), table_stager(format_)
+    unit_words, unit_weights = format_.unit_words, format_.unit_weights
     span_units, unit_quads = _SPAN // unit_weights, unit_weights // QUAD
     staged = shared_array(u32, span_units * unit_words)
 
     @cuda_kernel(_THREADS)
     def decode(tiles: Tiles, rows: Integers, outputs: i64, out: Floats) -> None:
         """out: [outputs, columns]. A block stages a span of one row; a thread decodes a quad."""
+        stage_table()
         wait_for_inputs()
         spans, thread = (tiles.columns + _SPAN - 1) // _SPAN, thread_number()
         for job in range(block_number(), outputs * spans, block_count()):

@@ -1,4 +1,4 @@
-"""What a kernel needs to know of a weight format.
+"""How a weight format is described. `decoding` and `packing` work everything else out from this.
 
 Kernels decode a *unit*: one block of 256 weights, two blocks of 32, or 32 plain floats. They hand
 it to the format as `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word on the
@@ -9,11 +9,12 @@ A unit holds the bytes of ggml's blocks in their order, with one exception. A bl
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import Lanes, f32, fma, half_to_float, helper, i32, i64, to_float
+from numbakern.runtime.language import Lanes, helper, i32, i64
+from numbakern.runtime.lookups import WordTable
 
 #: The activations that share a scale, and the weights that they meet.
 GROUP = 32
@@ -23,29 +24,33 @@ GROUP_QUADS = GROUP // QUAD
 
 
 @helper
-def _one(unit: Any, part: i64) -> i32:
-    return i32(1)
+def byte_of(word: Lanes, number: i64) -> Lanes:
+    """Byte ``number % 4`` of a word."""
+    return word >> 8 * (number & 3) & 0xFF
 
 
 @helper
-def no_offset(unit: Any, block: i64) -> f32:
-    """Negative zero is what leaves every product as it is."""
-    return f32(-0.0)
+def one(unit: Any, part: i64) -> i32:
+    return i32(1)
 
 
-def half_at(start: int, step: int = 0, times: float = 1) -> Callable[..., Any]:
-    """Make ``read(unit, block)``, which is `times` the half at byte ``start + step * block``."""
+class Half(NamedTuple):
+    """A block's float: `times` the half at byte ``start + step * block`` of the unit."""
 
-    @helper
-    def read(unit: Any, block: i64) -> Lanes:
-        at = start + step * block
-        return half_to_float(unit[at >> 2] >> 8 * (at & 2)) * f32(times)
+    start: int
+    step: int = 0
+    times: float = 1
 
-    return read
+
+class PowerOfTwo(NamedTuple):
+    """A block's float: two to the power of the byte at ``start + step * block``, less 128."""
+
+    start: int
+    step: int = 0
 
 
 class Codes(NamedTuple):
-    """Weights of the form ``scale * part_scale * code + offset * part_offset``.
+    """Weights of the form ``scale * part_scale * (code - centre) + offset * part_offset``.
 
     A *part* is a group of 32 weights, or half of one. Blocks, parts and quads are numbered from
     the start of the unit.
@@ -55,14 +60,21 @@ class Codes(NamedTuple):
     quad: Callable[..., Any]
     lowest: int
     highest: int
-    #: ``scale(unit, block)`` and ``offset(unit, block)`` are floats.
-    scale: Callable[..., Any]
-    offset: Callable[..., Any] = no_offset
+    scale: Half | PowerOfTwo
+    #: A format has an offset or a centre, and not both.
+    offset: Half | None = None
     #: ``part_scale(unit, part)`` and ``part_offset(unit, part)`` are integers that fit a byte.
-    part_scale: Callable[..., Any] = _one
-    part_offset: Callable[..., Any] = _one
-    #: Parts in a group: 1, or 2 if the codes are unsigned.
+    part_scale: Callable[..., Any] = one
+    part_offset: Callable[..., Any] = one
+    #: Parts in a group: 1 or 2.
     parts: int = 1
+    centre: int = 0
+    #: With 16 codes here, each byte of `quad` picks one of them.
+    table: Sequence[int] = ()
+    #: With a grid, `quad` picks an entry of it, which has the magnitudes of one quad or two.
+    grid: WordTable | None = None
+    #: With a grid, ``signs(unit, number)`` is a word, and the first of four bits in it that negate.
+    signs: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,50 +116,5 @@ class Format:
     def unit_words(self) -> int:
         return -(-self.unit_bytes // 4)
 
-    @functools.cached_property
-    def weights(self) -> Callable[..., Any]:
-        """``weights(unit, number)`` gives weights ``4 * number`` on, as four floats."""
-        return self.floats or _weights_from(self.codes, self.block_groups)
-
-
-def offset_adder(codes: Any) -> Callable[..., Any]:
-    """Make ``add(unit, group, whole, front, total)``, which adds a group's `part_offset` terms.
-
-    `whole` is the sum of the group's activations, and `front` that of its first half.
-    """
-    part_offset, parts = codes.part_offset, codes.parts
-
-    @helper
-    def add(unit: Any, group: i64, whole: f32, front: f32, total: Lanes) -> Lanes:
-        last = part_offset(unit, group * parts + parts - 1)
-        total = fma(to_float(last), whole, total)
-        return (
-            fma(to_float(part_offset(unit, 2 * group) - last), front, total)
-            if parts == 2
-            else total
-        )
-
-    return add
-
-
-def _weights_from(codes: Any, block_groups: int) -> Callable[..., Any]:
-    quad, lowest, _, scale_of, offset_of, part_scale, part_offset, parts = codes
-    sign = 0x80 if lowest < 0 else 0
-
-    @helper
-    def code(word: Lanes, byte: i64) -> Lanes:
-        return to_float((word >> 8 * byte & 0xFF ^ sign) - sign)
-
-    @helper
-    def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-        word, block, part = quad(unit, number), (number >> 3) // block_groups, number * parts >> 3
-        scale = scale_of(unit, block) * to_float(part_scale(unit, part))
-        offset = offset_of(unit, block) * to_float(part_offset(unit, part))
-        return (
-            fma(scale, code(word, 0), offset),
-            fma(scale, code(word, 1), offset),
-            fma(scale, code(word, 2), offset),
-            fma(scale, code(word, 3), offset),
-        )
-
-    return weights
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block_weights * self.block_bytes

@@ -5,14 +5,19 @@ import numbers
 from typing import Any
 
 from numbakern.linear.format import Format
-from numbakern.linear.types_32 import Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
+from numbakern.linear.types_32 import IQ4_NL, MXFP4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
+from numbakern.linear.types_iq import IQ2_XXS, IQ3_S, IQ3_XXS, IQ4_XS
 from numbakern.linear.types_k import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
 from numbakern.linear.types_plain import BF16, F16, F32
 from numbakern.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 #: The formats that are arrays of a NumPy dtype.
 PLAIN = {F32: FLOAT32, F16: FLOAT16, BF16: BFLOAT16}
-QUANTIZED = (Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q6_K, Q5_K, Q4_K, Q3_K, Q2_K)
+QUANTIZED = (
+    *(Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, IQ4_NL, MXFP4),
+    *(Q6_K, Q5_K, Q4_K, Q3_K, Q2_K),
+    *(IQ4_XS, IQ3_S, IQ3_XXS, IQ2_XXS),
+)
 FORMATS = (*PLAIN, *QUANTIZED)
 
 

@@ -1,73 +1,43 @@
-"""GGUF files, read through the `gguf` package."""
+"""GGUF files as mappings from names to matrices."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
 import os
 import re
-import struct
 import threading
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbakern.linear.api import dequantize
 from numbakern.linear.format import Format
 from numbakern.linear.ggml_types import PLAIN, format_of
+from numbakern.linear.gguf_header import Tensor, check_start, read_header
 from numbakern.linear.matrix import QuantizedMatrix
 from numbakern.runtime.dispatch import place_named
 from numbakern.runtime.dtypes import UINT8
+from numbakern.runtime.progress import with_progress
 
-_HEADER = struct.Struct("<4sIQQ")
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 
-def _check_header(path: Path) -> None:
+class _Part(NamedTuple):
+    data: mmap.mmap
+    metadata: dict[str, Any]
+    tensors: list[Tensor]
+
+
+def _map_part(path: Path) -> _Part:
     with path.open("rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer; fetch the file with 'git lfs pull'")
-    if not b"GGUF".startswith(start[:4]):
-        raise ValueError(
-            f"{path} is not a GGUF file: it starts with {start[:4]!r}; expected b'GGUF'"
-        )
-    if len(start) < _HEADER.size:
-        raise ValueError(f"{path} is truncated: it has {len(start)} bytes")
-    _, version, tensors, entries = _HEADER.unpack_from(start)
-    if version and version & 0xFFFF == 0:
-        raise ValueError(f"{path} is big-endian; expected a little-endian GGUF file")
-    if version not in (2, 3):
-        raise ValueError(f"{path} has GGUF version {version}; expected 2 or 3")
-    if 8 * (tensors + entries) > path.stat().st_size:
-        raise ValueError(
-            f"{path} is truncated or damaged: it claims {tensors} tensors and {entries} entries"
-        )
-
-
-def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """One file's metadata and tensors. The tensors' bytes are mapped, not read."""
-    from gguf import GGUFReader
-
-    class BoundedReader(GGUFReader):
-        """The package reads nothing past the end of a file, and carries on regardless."""
-
-        def _get(self, offset: Any, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
-            if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
-                raise EOFError(f"it ends at byte {len(self.data)}, before its contents do")
-            return super()._get(offset, dtype, count, override_order)
-
-    _check_header(path)
-    try:
-        reader = BoundedReader(path)
-        fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-        metadata = {key: field.contents() for key, field in fields.items()}
-    except EOFError as error:
-        raise ValueError(f"{path} is truncated: {error}") from None
-    except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-    return metadata, {tensor.name: tensor for tensor in reader.tensors}
+        check_start(path, file.read(64))
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return _Part(data, *read_header(path, data))
 
 
 def _all_parts(path: Path, count: int) -> Iterator[Path]:
@@ -80,6 +50,33 @@ def _all_parts(path: Path, count: int) -> Iterator[Path]:
         yield path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
 
 
+def _drop_pages(data: mmap.mmap, start: int, size: int) -> None:
+    with contextlib.suppress(OSError):  # locked memory refuses
+        data.madvise(mmap.MADV_DONTNEED, start & -mmap.PAGESIZE, size + start % mmap.PAGESIZE)
+
+
+def _lend(data: mmap.mmap, start: int, size: int) -> np.ndarray:
+    """Bytes that leave this process's memory once a matrix has repacked them and let go."""
+    lent = np.frombuffer(data, UINT8, size, start)
+    if size and hasattr(mmap, "MADV_DONTNEED"):
+        weakref.finalize(lent, _drop_pages, data, start, size).atexit = False
+    return lent
+
+
+class _Items(ItemsView[str, Any]):
+    _mapping: GgufModel
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return ((name, self._mapping[name]) for name in with_progress(self._mapping, "Loading"))
+
+
+class _Values(ValuesView[Any]):
+    _mapping: GgufModel
+
+    def __iter__(self) -> Iterator[Any]:
+        return (value for _, value in self._mapping.items())
+
+
 class GgufModel(Mapping[str, Any]):
     """A file's tensors by name, and its `metadata`.
 
@@ -87,7 +84,9 @@ class GgufModel(Mapping[str, Any]):
     is built, and moved to the device, when it is first asked for.
     """
 
-    def __init__(self, metadata: dict[str, Any], tensors: dict[str, Any], device: str) -> None:
+    def __init__(
+        self, metadata: dict[str, Any], tensors: dict[str, tuple[Tensor, mmap.mmap]], device: str
+    ) -> None:
         self.metadata = metadata
         self._tensors, self._device = tensors, device
         self._built: dict[str, Any] = {}
@@ -105,26 +104,37 @@ class GgufModel(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         with self._lock:
             if name not in self._built:
-                self._built[name] = self._build(self._tensors[name])
+                self._built[name] = self._build(*self._tensors[name])
             return self._built[name]
 
-    def _build(self, tensor: Any) -> Any:
+    def items(self) -> ItemsView[str, Any]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
+    def _build(self, tensor: Tensor, data: mmap.mmap) -> Any:
         try:
-            format_ = format_of(tensor.tensor_type)
+            format_ = format_of(tensor.ggml_id)
         except ValueError as error:
             raise ValueError(f"tensor {tensor.name!r} cannot be loaded: {error}") from None
-        columns, *outer = map(int, tensor.shape)  # GGUF lists the innermost size first
-        row_bytes = columns // format_.block_weights * format_.block_bytes
-        data = np.asarray(tensor.data).reshape(-1).view(UINT8)
+        *outer, columns = tensor.shape
+        row_bytes = format_.row_bytes(columns)
         if not outer:
-            return self._vector(data, format_)
-        if math.prod(outer[2:]) != 1:
+            return self._vector(_lend(data, tensor.start, row_bytes), format_)
+        if math.prod(outer[:-2]) != 1:
             raise ValueError(
-                f"tensor {tensor.name!r} has {len(outer) + 1} dimensions; expected 3 at most"
+                f"tensor {tensor.name!r} has {len(tensor.shape)} dimensions; expected 3 at most"
             )
-        stack = data.reshape(math.prod(outer[1:]), outer[0], row_bytes)
-        matrices = tuple(QuantizedMatrix(rows, format_.name).to(self._device) for rows in stack)
-        return matrices if outer[1:] else matrices[0]
+
+        def matrix(number: int) -> QuantizedMatrix:
+            size = outer[-1] * row_bytes
+            rows = _lend(data, tensor.start + number * size, size).reshape(outer[-1], row_bytes)
+            return QuantizedMatrix(rows, format_.name).to(self._device)
+
+        if len(outer) == 1:
+            return matrix(0)
+        return tuple(map(matrix, with_progress(range(outer[-2]), f"Loading {tensor.name}")))
 
     def _vector(self, data: np.ndarray, format_: Format) -> Any:
         if format_ in PLAIN:
@@ -143,12 +153,17 @@ def load_gguf(path: str | os.PathLike[str], device: Any = "cpu") -> GgufModel:
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path is of type {type(path).__name__}; expected a file's path")
-    place = place_named(device)
-    metadata, tensors = given = _read_part(Path(path))
-    count = metadata.get("split.count", 1)
+    place, path = place_named(device), Path(path)
+    given = _map_part(path)
+    parts, count = [given], given.metadata.get("split.count", 1)
     if isinstance(count, int) and count > 1:
-        metadata, tensors = {}, {}
-        for part in _all_parts(Path(path), count):
-            more_metadata, more_tensors = given if part == Path(path) else _read_part(part)
-            metadata, tensors = more_metadata | metadata, tensors | more_tensors
+        parts = [given if part == path else _map_part(part) for part in _all_parts(path, count)]
+    metadata: dict[str, Any] = {}
+    tensors = {}
+    for part in parts:
+        metadata |= {key: value for key, value in part.metadata.items() if key not in metadata}
+        for tensor in part.tensors:
+            if tensor.name in tensors:
+                raise ValueError(f"{path} is damaged: it has tensor {tensor.name!r} twice")
+            tensors[tensor.name] = tensor, part.data
     return GgufModel(metadata, tensors, place.device)

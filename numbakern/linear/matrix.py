@@ -41,7 +41,6 @@ class QuantizedMatrix:
             )
         self._format, self._device, self._from_torch = format_, place.device, is_torch(data)
         self._shape = rows.shape[0], blocks * format_.block_weights
-        self._row_bytes: int = rows.shape[1]
         self._borrowed: Native | None = rows
         self._tiles: Tiles | None = None
         #: On a GPU, the end of the repack, and the bytes that it reads, until it has finished.
@@ -61,7 +60,7 @@ class QuantizedMatrix:
     @property
     def nbytes(self) -> int:
         """The size in ggml's layout."""
-        return self._shape[0] * self._row_bytes
+        return self._shape[0] * self._format.row_bytes(self._shape[1])
 
     @property
     def device(self) -> str:
@@ -99,7 +98,8 @@ class QuantizedMatrix:
         borrowed = self._borrowed
         if borrowed is not None and not own:
             return borrowed
-        data = place.empty((self._shape[0], self._row_bytes), UINT8)
+        rows, columns = self._shape
+        data = place.empty((rows, self._format.row_bytes(columns)), UINT8)
         if borrowed is not None:
             place.copy(data, borrowed)
         else:

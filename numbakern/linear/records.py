@@ -3,48 +3,55 @@
 Records are stored as [token sets, groups, tokens in a set, words], so that a kernel finds a set's
 records at constant distances. Inputs and tokens past the end are zero.
 
-A precise record is 32 floats. A rounded one is 32 int8 codes, then their scale, the scale times
-their sum and times the sum of the first 16, and their sum. All but the last are float32, since
-halves could overflow.
+A precise record is 32 floats. A rounded one is 32 int8 codes, their scale, and a sum for each part.
+For weights with a centre, that is the integer at which the part's dot product starts. For others,
+it is the scale times the sum of the part's codes. Floats are float32, since halves could overflow.
 """
 
 from typing import NamedTuple
 
-from numbakern.linear.format import GROUP
-from numbakern.linear.ggml_types import FORMATS, QUANTIZED
+from numbakern.linear.format import GROUP, Format
 from numbakern.runtime.language import Pointer, bits_to_float, f32, helper, i32, i64, u32
 
-SCALE, SCALED_SUM, SCALED_FRONT, SUM = 8, 9, 10, 11
+SCALE, SUMS = 8, 9
 #: A multiple of four, so that every record is aligned for 16-byte loads.
 ROUNDED_WORDS = 12
-#: One token by itself, or sets that share the work of decoding a weight.
-SET_SIZES = (1, 4)
-#: The product kernels: (format, whether it rounds, tokens in a set).
-PRODUCTS = [
-    (format_, rounds, size)
-    for rounds, formats in ((True, QUANTIZED), (False, FORMATS))
-    for format_ in formats
-    for size in SET_SIZES
-]
 
 
 def record_words(rounds: bool) -> int:
     return ROUNDED_WORDS if rounds else GROUP
 
 
+class Recipe(NamedTuple):
+    """What a product kernel expects of its records."""
+
+    set_size: i32  # a power of two
+    parts: i32  # 0 for precise records
+    centre: i32
+
+
 class Records(NamedTuple):
     words: Pointer[u32]
     tokens: i64
-    groups: i64  # in a token, padded to whole units
-    set_size: i32
-    rounds: i32
+    groups: i64  # in a token, padded to what the kernel takes at a time
+    recipe: Recipe
+
+
+def recipe_for(format_: Format, rounds: bool, set_size: int, centre: int = 0) -> Recipe:
+    return Recipe(set_size, format_.codes.parts if format_.codes and rounds else 0, centre)
+
+
+def record_bytes(tokens: int, groups: int, recipe: Recipe) -> int:
+    padded = -(-tokens // recipe.set_size) * recipe.set_size
+    return 4 * padded * groups * record_words(recipe.parts > 0)
 
 
 @helper
 def record_of(records: Records, token: i64, group: i64) -> Pointer[u32]:
-    in_set = token & records.set_size - 1
-    number = (token - in_set) * records.groups + group * records.set_size + in_set
-    return records.words + number * (ROUNDED_WORDS if records.rounds else GROUP)
+    set_size = records.recipe.set_size
+    in_set = token & set_size - 1
+    number = (token - in_set) * records.groups + group * set_size + in_set
+    return records.words + number * (ROUNDED_WORDS if records.recipe.parts else GROUP)
 
 
 @helper

@@ -7,7 +7,7 @@ groups in turn. Numbers below are words from the start of the block.
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.format import Codes, Format, half_at
+from numbakern.linear.format import Codes, Format, Half, byte_of
 from numbakern.runtime.language import Lanes, helper, i64
 
 
@@ -17,11 +17,6 @@ def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
     position = (number >> 3) * bits
     word = unit[start + (position & -8) + (number & 7)]
     return word >> (position & 7) & ((1 << bits) - 1) * 0x01010101
-
-
-@helper
-def _byte(word: Lanes, number: i64) -> Lanes:
-    return word >> 8 * (number & 3) & 0xFF
 
 
 # Q2_K: a byte for each part (0), with its scale below its offset; codes (4); two halves (20).
@@ -34,15 +29,15 @@ def _q2_quad(unit: Any, number: i64) -> Lanes:
 
 @helper
 def _q2_scale(unit: Any, part: i64) -> Lanes:
-    return _byte(unit[part >> 2] & 0x0F0F0F0F, part)
+    return byte_of(unit[part >> 2] & 0x0F0F0F0F, part)
 
 
 @helper
 def _q2_offset(unit: Any, part: i64) -> Lanes:
-    return _byte(unit[part >> 2] >> 4 & 0x0F0F0F0F, part)
+    return byte_of(unit[part >> 2] >> 4 & 0x0F0F0F0F, part)
 
 
-_Q2 = Codes(_q2_quad, 0, 3, half_at(80), half_at(82, times=-1), _q2_scale, _q2_offset, parts=2)
+_Q2 = Codes(_q2_quad, 0, 3, Half(80), Half(82, times=-1), _q2_scale, _q2_offset, parts=2)
 Q2_K = Format("q2_k", 10, 256, 84, codes=_Q2)
 
 
@@ -57,10 +52,10 @@ def _q3_quad(unit: Any, number: i64) -> Lanes:
 @helper
 def _q3_scale(unit: Any, part: i64) -> Lanes:
     low = unit[24 + (part >> 2 & 1)] >> (part >> 1 & 4) & 0x0F0F0F0F
-    return _byte(low | (unit[26] >> 2 * (part >> 2) & 0x03030303) << 4, part) - 32
+    return byte_of(low | (unit[26] >> 2 * (part >> 2) & 0x03030303) << 4, part) - 32
 
 
-_Q3 = Codes(_q3_quad, 0, 7, half_at(108), half_at(108, times=-4), _q3_scale, _q3_scale, parts=2)
+_Q3 = Codes(_q3_quad, 0, 7, Half(108), part_scale=_q3_scale, parts=2, centre=4)
 Q3_K = Format("q3_k", 11, 256, 110, codes=_Q3)
 
 
@@ -85,12 +80,12 @@ def _six_bits(which: int) -> Callable[..., Any]:
     def read(unit: Any, part: i64) -> Lanes:
         early, nibbles = unit[1 + which], unit[3] >> 4 * which
         four = early & 0x3F3F3F3F if part < 4 else nibbles & 0x0F0F0F0F | early >> 2 & 0x30303030
-        return _byte(four, part)
+        return byte_of(four, part)
 
     return read
 
 
-_Q4 = Codes(_q4_quad, 0, 15, half_at(0), half_at(2, times=-1), _six_bits(0), _six_bits(1))
+_Q4 = Codes(_q4_quad, 0, 15, Half(0), Half(2, times=-1), _six_bits(0), _six_bits(1))
 Q4_K = Format("q4_k", 12, 256, 144, codes=_Q4)
 Q5_K = Format("q5_k", 13, 256, 176, codes=_Q4._replace(quad=_q5_quad, highest=31))
 
@@ -106,8 +101,8 @@ def _q6_quad(unit: Any, number: i64) -> Lanes:
 
 @helper
 def _q6_scale(unit: Any, part: i64) -> Lanes:
-    return _byte(unit[48 + (part >> 2)] ^ 0x80808080, part) - 0x80
+    return byte_of(unit[48 + (part >> 2)] ^ 0x80808080, part) - 0x80
 
 
-_Q6 = Codes(_q6_quad, 0, 63, half_at(208), half_at(208, times=-32), _q6_scale, _q6_scale, parts=2)
+_Q6 = Codes(_q6_quad, 0, 63, Half(208), part_scale=_q6_scale, parts=2, centre=32)
 Q6_K = Format("q6_k", 14, 256, 210, codes=_Q6)

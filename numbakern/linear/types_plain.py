@@ -3,7 +3,7 @@
 from typing import Any
 
 from numbakern.linear.format import Format
-from numbakern.runtime.language import Lanes, half_to_float, helper, i64, word_to_float
+from numbakern.runtime.language import Lanes, halves_to_floats, helper, i64, word_to_float
 
 _Quad = tuple[Lanes, Lanes, Lanes, Lanes]
 
@@ -16,8 +16,7 @@ def _f32_floats(unit: Any, number: i64) -> _Quad:
 
 @helper
 def _f16_floats(unit: Any, number: i64) -> _Quad:
-    a, b = unit[2 * number], unit[2 * number + 1]
-    return half_to_float(a), half_to_float(a >> 16), half_to_float(b), half_to_float(b >> 16)
+    return halves_to_floats(unit[2 * number]) + halves_to_floats(unit[2 * number + 1])
 
 
 @helper

@@ -87,17 +87,20 @@ def _lower_advance(context: Any, builder: Any, signature: Any, args: Any) -> Any
     return builder.gep(args[0], [count])  # not "inbounds": prefetches step past the end
 
 
-def helper(function: Function) -> Function:
-    """Let kernels on either device call a plain function. It is always inlined."""
+def helper(function: Function, on_gpu: Callable[..., Any] | None = None) -> Function:
+    """Let kernels on either device call a plain function. It is always inlined.
 
-    def implementation(*args: Any, **kwargs: Any) -> Function:
-        return function
+    A GPU runs `on_gpu` in its place, if that is given.
+    """
+
+    def implemented_by(body: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: body
 
     cpu_options = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
     cpu_options["pipeline_class"] = HelperCompiler
-    for target, options in (("cpu", cpu_options), ("cuda", {})):
+    for target, options, body in (("cpu", cpu_options, function), ("cuda", {}, on_gpu or function)):
         options = {"forceinline": True, "fastmath": False, **options}
-        overload(function, target=target, jit_options=options, strict=False)(implementation)
+        overload(function, target=target, jit_options=options, strict=False)(implemented_by(body))
     return function
 
 
@@ -154,6 +157,21 @@ def cast(pointer: Any, dtype: Any) -> Typed:
 def address_of(pointer: Any) -> Typed:
     """The address as an integer: 0 for an array that the caller left out."""
     return i64(pointer), lambda c, builder, s, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+
+def constant_words(builder: Any, words: Sequence[int], space: int = 0) -> Any:
+    """Emit a pointer to `words`, which are kept with the code in the address space `space`."""
+    name, kind = (
+        f"numbakern_words_{abs(hash(tuple(words)))}",
+        ir.ArrayType(ir.IntType(32), len(words)),
+    )
+    variable = builder.module.globals.get(name)
+    if variable is None:
+        variable = ir.GlobalVariable(builder.module, kind, name, space)
+        variable.initializer = kind(words)
+        variable.global_constant, variable.linkage, variable.align = True, "linkonce_odr", 64
+    generic = builder.addrspacecast(variable, kind.as_pointer()) if space else variable
+    return cgutils.gep_inbounds(builder, generic, 0, 0)
 
 
 def _allocate(context: Any, builder: Any, dtype: Any, count: int) -> Any:
@@ -234,6 +252,8 @@ atomic_add, atomic_or, atomic_unsigned_min = _atomic("add"), _atomic("or"), _ato
 to_float = per_device("to_float", 1)
 #: The low 16 bits of a word, read as an IEEE half.
 half_to_float = per_device("half_to_float", 1)
+#: Both halves of a word, the low one first.
+halves_to_floats = per_device("halves_to_floats", 1)
 #: A whole word, read as a float32.
 word_to_float = per_device("word_to_float", 1)
 #: The bits of the nearest IEEE half.

@@ -99,6 +99,12 @@ def read_float(source: Floats, index: i64) -> f32:
 
 
 @helper
+def read_float_or_zero(source: Floats, index: i64) -> f32:
+    """For an array that the caller may leave out."""
+    return read_float(source, index) if address_of(source.data) else f32(0)
+
+
+@helper
 def nearest_bfloat16(bits: Lanes) -> Lanes:
     """From the bits of a float32. Rounding could carry a NaN's payload into its sign."""
     return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16

@@ -1,3 +1,8 @@
+import re
+import struct
+import sys
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
@@ -11,10 +16,20 @@ MATRICES = {qtype: random_weights(qtype, 6, 256, RNG) for qtype in QTYPES}
 NORM = RNG.standard_normal(7).astype(np.float32)
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_model(path, **options):
     writer = gguf.GGUFWriter(path, "llama", **options)
     writer.add_block_count(3)
     writer.add_array("words", ["a", "é"])
+    writer.add_array("scores", [0.5, -2.0])
+    for kind in ("uint8", "int8", "uint16", "int16", "int32", "uint64", "int64", "float64", "bool"):
+        getattr(writer, f"add_{kind}")(kind, -7 if kind.startswith(("int", "float")) else True)
     for qtype, data in MATRICES.items():
         writer.add_tensor(qtype, data, raw_dtype=reference.ggml_type(qtype))
     writer.add_tensor(
@@ -25,10 +40,7 @@ def write_model(path, **options):
         "ternary", np.zeros((2, 54), np.uint8), raw_dtype=reference.ggml_type("tq1_0")
     )
     writer.add_tensor("norm", NORM)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
@@ -53,6 +65,64 @@ def test_every_kind_of_tensor_loads(device, path):
     np.testing.assert_array_equal(device.numpy(model["experts"][1].to_ggml()), MATRICES["q4_k"][3:])
 
 
+def test_metadata_is_what_the_gguf_package_reads(path):
+    fields = gguf.GGUFReader(path).fields.items()
+    expected = {key: field.contents() for key, field in fields if not key.startswith("GGUF.")}
+    assert nk.load_gguf(path).metadata == expected and expected["int8"] == -7
+
+
+def overwrite(path, after, skip, code, *values):
+    """Change the bytes that lie `skip` past the string `after`."""
+    whole, name = bytearray(path.read_bytes()), struct.pack("<Q", len(after)) + after.encode()
+    struct.pack_into(f"<{code}", whole, whole.index(name) + len(name) + skip, *values)
+    path.write_bytes(whole)
+
+
+def test_a_type_too_new_to_have_a_name_fails_alone(path):
+    overwrite(path, "ternary", 20, "I", 999)
+    model = nk.load_gguf(path)
+    with pytest.raises(ValueError, match=r"'ternary'.*999, which has no kernel"):
+        model["ternary"]
+    np.testing.assert_array_equal(model["norm"], NORM)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (("words", 8, "Q", 2**60), "truncated or damaged.*array of"),
+        (("scores", 8, "Q", 2**63), "truncated or damaged"),
+        (("words", 0, "I", 77), "unknown type 77"),
+        (("words", 4, "IQ" * 9, *(9, 1) * 9), "over 8 deep"),
+        (("q4_k", 0, "I", 2**31), "'q4_k' has 2147483648 dimensions"),
+        (("q4_k", 4, "Q", 257), "'q4_k' has rows of 257"),
+        (("q4_k", 12, "Q", 2**62), "truncated or damaged.*'q4_k'"),
+        (("experts", 4, "QQQ", 0, 0, 2**40), "truncated or damaged.*'experts'"),
+        (("q4_k", -4, "4s", b"q5_k"), "'q5_k' twice"),
+    ],
+)
+def test_a_damaged_header_is_refused(path, change, cause):
+    overwrite(path, *change)
+    with pytest.raises(ValueError, match=cause):
+        nk.load_gguf(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_tensor_is_read_when_used_and_then_held_once(tmp_path):
+    path, writer = tmp_path / "large.gguf", gguf.GGUFWriter(tmp_path / "large.gguf", "llama")
+    writer.add_tensor("ones", np.ones((4096, 4096), np.float32))
+    finish(writer)
+
+    def mapped_bytes():
+        pattern = rf"{re.escape(str(path))}\n.*?Rss:\s+(\d+) kB"
+        return 1024 * int(re.search(pattern, Path("/proc/self/smaps").read_text(), re.S)[1])
+
+    model = nk.load_gguf(path)
+    w = model["ones"]
+    assert mapped_bytes() < 0.15 * w.nbytes
+    assert (nk.quantized_linear(np.ones(4096, np.float32), w) == 4096).all()
+    assert mapped_bytes() < 0.15 * w.nbytes
+
+
 def test_a_type_without_a_kernel_fails_alone(path):
     model = nk.load_gguf(path)
     assert "ternary" in model
@@ -60,6 +130,14 @@ def test_a_type_without_a_kernel_fails_alone(path):
         model["ternary"]
     with pytest.raises(KeyError):
         model["absent"]
+
+
+def test_loading_every_tensor_shows_progress_on_a_terminal(path, terminal):
+    overwrite(path, "ternary", 20, "I", reference.ggml_type("iq2_xxs"))
+    overwrite(path, "ternary", 12, "Q", 1)
+    model = nk.load_gguf(path)
+    assert all(value is model[name] for name, value in zip(model, model.values(), strict=True))
+    assert "Loading:" in terminal.getvalue() and "Loading experts:" in terminal.getvalue()
 
 
 def test_any_part_of_a_split_file_loads_them_all(tmp_path):

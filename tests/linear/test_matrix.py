@@ -1,4 +1,4 @@
-"""Building, moving, decoding and quantizing matrices."""
+"""Building, moving and decoding matrices."""
 
 import copy
 import gc
@@ -102,29 +102,3 @@ def test_spellings_of_a_type(qtype):
 def test_bad_matrices_are_refused(data, qtype, error, message):
     with pytest.raises(error, match=message):
         nk.QuantizedMatrix(data, qtype)
-
-
-@pytest.mark.parametrize("qtype", ["q8_0", "f32", "f16", "bf16"])
-def test_quantize_writes_the_bytes_that_gguf_does(device, qtype):
-    values = np.random.default_rng(0).standard_normal((300, 96), np.float32)
-    values[0], values[1], values[2] = 0, values[1] * 1e-6, np.arange(96) % 32 - 15.5
-    values[2, ::32] = 127  # a scale of 1, so that the other weights are ties
-    w = nk.quantize(device.array(values), qtype)
-    expected = gguf.quantize(values, reference.ggml_type(qtype)).view(np.uint8)
-    np.testing.assert_array_equal(device.numpy(w.to_ggml()), expected)
-
-
-@pytest.mark.parametrize("qtype", ["q8_0", "f16"])
-@pytest.mark.parametrize("weight", [np.nan, -np.inf, 1e7])
-def test_quantize_refuses_what_a_type_cannot_hold(qtype, weight):
-    values = np.ones((3, 64), np.float32)
-    values[2, 40] = weight
-    with pytest.raises(ValueError, match="in row 2"):
-        nk.quantize(values, qtype)
-
-
-def test_quantize_refuses_partial_blocks_and_other_types():
-    with pytest.raises(ValueError, match="rows of 33; expected a multiple of 32"):
-        nk.quantize(np.ones((1, 33)), "q8_0")
-    with pytest.raises(ValueError, match="'q4_k', which has no quantizer"):
-        nk.quantize(np.ones((1, 256)), "q4_k")

@@ -18,85 +18,105 @@ def layer(device, qtype, rows=37, columns=512):
     return nk.QuantizedMatrix(device.array(data), qtype), data, rng
 
 
+def check_product(device, data, qtype, x, precise, terms_add_up=False):
+    """Against the size of the terms, since a lone result can cancel to nearly nothing."""
+    guarded = device.xp.full(len(x) * len(data) + 64, 77, np.float32)
+    out, w = guarded[32:-32].reshape(len(x), -1), nk.QuantizedMatrix(device.array(data), qtype)
+    nk.quantized_linear(device.array(x), w, precise=precise, out=out)
+    seen = x if precise or qtype not in QUANTIZED else reference.round_activations(x)
+    seen, weights = seen.astype(float), reference.decode(data, qtype).astype(float)
+    size = np.abs(seen) @ np.abs(weights).T if terms_add_up else np.sqrt(seen**2 @ weights.T**2)
+    assert (np.abs(device.numpy(out) - seen @ weights.T) <= 1e-5 * size).all()
+    assert (guarded[:32] == 77).all() and (guarded[-32:] == 77).all()
+
+
 @pytest.mark.parametrize("precise", [False, True])
 @pytest.mark.parametrize("qtype", QTYPES)
 @given(
-    rows=st.sampled_from([1, 4, 7, 8, 16, 17, 33, 150]),  # around both devices' tiles
+    rows=st.sampled_from([1, 4, 7, 8, 16, 17, 33, 65, 150]),  # around both devices' tiles
     blocks=st.integers(1, 70),
-    tokens=st.sampled_from([1, 2, 4, 5, 9]),  # around a set
+    tokens=st.sampled_from([1, 1, 2, 4, 5, 16, 17, 33, 65, 130]),  # around their sets
     seed=st.integers(0, 1000),
 )
 def test_any_shape_matches_a_float64_product(device, qtype, precise, rows, blocks, tokens, seed):
     rng, block = np.random.default_rng(seed), reference.block_weights(qtype)
     columns = blocks * (block if block > 1 else 1 + seed % 31)
-    data, x = (
-        random_weights(qtype, rows, columns, rng),
-        rng.standard_normal((tokens, columns), np.float32),
-    )
-    guarded = device.xp.full(tokens * rows + 64, 77, np.float32)
-    out = guarded[32:-32].reshape(tokens, rows)
-    nk.quantized_linear(
-        device.array(x), nk.QuantizedMatrix(device.array(data), qtype), precise=precise, out=out
-    )
-    seen = x if precise or qtype not in QUANTIZED else reference.round_activations(x)
-    # Against the size of the terms, since a lone result can cancel to nearly nothing.
-    size = np.sqrt(
-        np.square(seen, dtype=float) @ np.square(reference.decode(data, qtype), dtype=float).T
-    )
-    assert (np.abs(device.numpy(out) - reference.product(seen, data, qtype)) <= 1e-5 * size).all()
-    assert (guarded[:32] == 77).all() and (guarded[-32:] == 77).all()
+    x = rng.standard_normal((tokens, columns), np.float32)
+    check_product(device, random_weights(qtype, rows, columns, rng), qtype, x, precise)
 
 
+@pytest.mark.parametrize("precise", [False, True])
+@pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("qtype", QUANTIZED)
-def test_accuracy_on_long_rows(device, qtype):
+@given(
+    pattern=st.lists(st.sampled_from([0x00, 0xFF, 0x80, 0x7F, 0x88, 0x77, 0x0F]), min_size=1),
+    half=st.sampled_from([0, 2**-24, 1, -65504, 65504]),
+    signs=st.lists(st.sampled_from([-1, 1]), min_size=1, max_size=4),
+    size=st.sampled_from([2.0**-40, 1, 2.0**40]),
+)
+def test_extreme_blocks_neither_saturate_nor_overflow(
+    device, qtype, tokens, precise, pattern, half, signs, size
+):
+    columns = 3 * reference.block_weights(qtype)
+    data = np.resize(np.uint8(pattern), (9, reference.row_bytes(qtype, columns)))
+    reference.set_scales(data, qtype, half)
+    x = np.resize(np.float32(signs) * np.float32(size), (tokens, columns))
+    check_product(device, data, qtype, x, precise, terms_add_up=True)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("power", [0, 1, 2, 127, 235])
+def test_the_ends_of_a_power_of_two_scale(device, power, tokens):
+    data = random_weights("mxfp4", 5, 32, np.random.default_rng(0))
+    data[:, 0] = power
+    x = np.full((tokens, 32), 2.0 ** (60 if power < 127 else -60), np.float32)
+    check_product(device, data, "mxfp4", x, False, terms_add_up=True)
+
+
+@pytest.mark.parametrize("shape", [(16384,), (3, 16384)])
+@pytest.mark.parametrize("qtype", QTYPES)
+def test_accuracy_on_long_rows(device, qtype, shape):
     w, data, rng = layer(device, qtype, 300, 16384)
-    x = rng.standard_normal((3, 16384), np.float32)
+    x = rng.standard_normal(shape, np.float32)
     exact = reference.product(x, data, qtype)
-    assert relative_error(device.numpy(nk.quantized_linear(device.array(x), w)), exact) < 0.0062
-    assert (
-        relative_error(device.numpy(nk.quantized_linear(device.array(x), w, precise=True)), exact)
-        < 1e-5
-    )
+    rounded, precise = (nk.quantized_linear(device.array(x), w, precise=p) for p in (False, True))
+    assert relative_error(device.numpy(rounded), exact) < (0.0065 if qtype in QUANTIZED else 1e-5)
+    assert relative_error(device.numpy(precise), exact) < 1e-5
 
 
+@pytest.mark.parametrize("shape", [(512,), (2, 3, 512), (40, 512)])
+@pytest.mark.parametrize("qtype", ["q4_k", "bf16"])
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
-def test_the_result_is_the_float32_result_rounded_to_the_dtype_of_x(device, dtype):
-    w, _, rng = layer(device, "q4_k")
-    x, bias = rng.standard_normal((2, 3, 512)).astype(dtype), rng.standard_normal(37).astype(dtype)
-    wide = device.numpy(nk.quantized_linear(device.array(x, np.float32), w)) + bias.astype(
-        np.float32
-    )
+def test_the_result_is_the_float32_result_rounded_to_the_dtype_of_x(device, dtype, qtype, shape):
+    w, _, rng = layer(device, qtype)
+    x, bias = rng.standard_normal(shape).astype(dtype), rng.standard_normal(37).astype(dtype)
+    wide = device.numpy(nk.quantized_linear(device.array(x, np.float32), w))
     found = device.numpy(nk.quantized_linear(device.array(x), w, device.array(bias)))
     assert found.dtype == dtype
-    np.testing.assert_array_equal(found.astype(float), wide.astype(dtype).astype(float))
+    expected = (wide + bias.astype(np.float32)).astype(dtype)
+    np.testing.assert_array_equal(found.astype(float), expected.astype(float))
 
 
-def test_a_token_gets_the_same_result_in_any_batch(device, monkeypatch):
+@pytest.mark.parametrize(("rows", "columns"), [(70_001, 64), (1100, 2080)])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_many_rows_with_a_bias(device, rows, columns, tokens):
+    """On a GPU, the first shape is too tall to be cut into slices, and the second is cut."""
+    w, data, rng = layer(device, "q5_0", rows, columns)
+    x, bias = rng.standard_normal((tokens, columns), np.float32), rng.random(rows, np.float32)
+    found = device.numpy(nk.quantized_linear(device.array(x), w, device.array(bias)))
+    expected = reference.product(reference.round_activations(x), data, "q5_0") + bias
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+
+
+def test_a_batch_changes_only_the_order_of_a_tokens_sums(device, monkeypatch):
     w, _, rng = layer(device, "q8_0", 100, 2080)
-    x = device.array(rng.standard_normal((11, 2080), np.float32))
-    together = nk.quantized_linear(x, w).tolist()
-    assert [nk.quantized_linear(token, w).tolist() for token in x] == together
-    monkeypatch.setattr(api, "_MOST_SCRATCH_BYTES", 1)  # one set of tokens at a time
-    assert nk.quantized_linear(x, w).tolist() == together
-
-
-def test_sums_beyond_a_half_do_not_overflow(device):
-    twos = np.frombuffer(b"\x00\x3c" * 2 + b"\x01" * 8 + b"\x11" * 4 + b"\x33" * 128, np.uint8)
-    w = nk.QuantizedMatrix(device.array(twos[None]), "q4_k")
-    assert nk.quantized_linear(device.xp.full(256, 4096, np.float32), w).tolist() == pytest.approx(
-        [2097152]
-    )
-
-
-@pytest.mark.parametrize(("code", "sign"), [(-128, 1), (-128, -1), (127, 1), (127, -1)])
-def test_extreme_byte_products_do_not_saturate(device, code, sign):
-    block = np.concatenate(
-        [np.float16([1]).view(np.uint8), np.full(32, code, np.int8).view(np.uint8)]
-    )
-    w = nk.QuantizedMatrix(device.array(np.tile(block, (1, 3))), "q8_0")
-    assert nk.quantized_linear(device.xp.full(96, sign, np.float32), w).tolist() == pytest.approx(
-        [96 * code * sign]
-    )
+    x = device.array(rng.standard_normal((70, 2080), np.float32))
+    together = device.numpy(nk.quantized_linear(x, w))
+    np.testing.assert_array_equal(device.numpy(nk.quantized_linear(x[::-1], w))[::-1], together)
+    alone = [device.numpy(nk.quantized_linear(token, w)) for token in x]
+    assert relative_error(alone, together) < 1e-6
+    monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # pieces of 25 tokens
+    assert relative_error(device.numpy(nk.quantized_linear(x, w)), together) < 1e-6
 
 
 @pytest.mark.parametrize("qtype", ["q8_0", "q4_k", "f16"])

@@ -52,7 +52,7 @@ def test_compiling_needs_no_row_stack_and_leaves_none_behind():
     printed = run_code("""
         import numpy as np
         vars(np).pop("row_stack", None)  # as in NumPy 2.5
-        from numbakern.linear.cuda_product import make_records
-        print(".entry" in make_records.ptx((9, 0)), hasattr(np, "row_stack"))
+        from numbakern.linear.cuda_records import fill_records
+        print(".entry" in fill_records.ptx((9, 0)), hasattr(np, "row_stack"))
     """)
     assert printed == "True False"

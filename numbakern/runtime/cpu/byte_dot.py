@@ -1,83 +1,97 @@
-"""Dot products of bytes: the one place where the SIMD layer names x86 instructions."""
+"""Dot products of bytes, four to a lane, in the best instructions that the processor has."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import llvmlite.binding
 from llvmlite import ir
 
 from numbakern.runtime.cpu.features import LANES, VNNI, X86
-from numbakern.runtime.cpu.simd import IntVec, broadcast, pick_lanes
-from numbakern.runtime.language import Typed, call_llvm, i32, primitive
+from numbakern.runtime.cpu.simd import (
+    IntVec,
+    Vec,
+    WordVec,
+    broadcast,
+    lane_numbers,
+    pick_lanes,
+    select,
+    total,
+)
+from numbakern.runtime.language import Lanes, Typed, call_llvm, helper, i32, primitive
 
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _WORDS = IntVec.llvm
+#: Whether a lane's partial sum is two int16: one for its first two bytes, and one for the others.
+_IN_SHORTS = X86 and not VNNI
+_LARGEST_INPUT = 127
 
 
-def byte_dot(words: int, lowest: int, highest: int) -> Any:
-    """Make ``dot(codes, shared, shared_sum, factors)``, which gives an `IntVec`.
+class ByteDot:
+    """Sums of `words` products of ``code - centre`` and inputs, for codes `lowest` to `highest`.
 
-    `codes` points to `words` vectors, with four codes from `lowest` to `highest` in each lane.
-    `shared` points to `words` words of four int8 values above -128, the same for every lane, and
-    `shared_sum` is the sum of those values. Each lane gets the sum of all its products, times
-    its lane of `factors`, which must fit in int16.
+    Inputs are int8 above -128. A sum is taken in *runs* of `run` words. The first run's partial sum
+    starts at `starting_sum` of this object's `centre`, and the others' at zero. Each word adds to
+    it by ``add(partial, prepare(codes), inputs)``, and `widen` ends it.
     """
-    signed = lowest < 0
-    largest = max(highest, -lowest)
 
+    def __init__(self, words: int, lowest: int, highest: int, centre: int) -> None:
+        flips = VNNI and lowest < 0  # whose instruction wants unsigned codes
+        self.centre = 0x80 if flips else centre
+        self.prepare = _flip_signs if flips else _as_it_is
+        self.add = _ADDERS[lowest < 0]
+        self.run = words
+        largest = max(highest - centre, centre - lowest)
+        # Sums may wrap around on the way, so only the centred one has to fit.
+        while _IN_SHORTS and 2 * self.run * largest * _LARGEST_INPUT >= 2**15:
+            self.run //= 2
+        if _IN_SHORTS and (highest > 129 or (centre and self.run < words)):
+            raise ValueError(f"codes up to {highest} would overflow int16; describe them as signed")
+
+
+byte_dot = functools.cache(ByteDot)
+
+
+@helper
+def _flip_signs(codes: Lanes) -> Lanes:
+    return codes ^ 0x80808080
+
+
+@helper
+def _as_it_is(codes: Lanes) -> Lanes:
+    return codes
+
+
+def _adder(signed: bool) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = []
-        for word in range(words):
-            code, shared = (builder.load(builder.gep(p, [ir.IntType(32)(word)])) for p in args[:2])
-            pairs.append((code, broadcast(context, builder, IntVec, shared, i32)))
-        if VNNI:
-            shared_sum = broadcast(context, builder, IntVec, args[2], i32)
-            return builder.mul(_vnni(builder, pairs, signed, shared_sum), args[3])
-        if X86:
-            return _avx2(builder, pairs, signed, largest, args[3])
-        return builder.mul(_portable(builder, pairs, signed), args[3])
+        inputs = broadcast(context, builder, WordVec, args[2], signature.args[2])
+        form = _vnni if VNNI else _avx2 if X86 else _portable
+        return form(builder, args[0], args[1], inputs, signed)
 
-    def dot(codes: Any, shared: Any, shared_sum: Any, factors: Any) -> Typed:
-        return IntVec(codes, shared, i32, factors), emit
-
-    return primitive(dot)
+    return primitive(lambda partial, codes, inputs: (IntVec(partial, codes, inputs), emit))
 
 
-def _vnni(builder: Any, pairs: list[Any], signed: bool, shared_sum: Any) -> Any:
-    """The instruction wants unsigned codes, so signed ones gain 128 and the sum gives it back."""
-    operand = _BYTES if llvmlite.binding.llvm_version_info >= (22,) else _WORDS
-    result = builder.mul(shared_sum, _WORDS([-128 * signed] * LANES))
-    for code, shared in pairs:
-        code = builder.xor(code, _WORDS([0x80808080 * signed] * LANES))
-        operands = [builder.bitcast(value, operand) for value in (code, shared)]
-        result = call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", _WORDS, [result, *operands])
-    return result
+_ADDERS = _adder(False), _adder(True)
 
 
-def _avx2(builder: Any, pairs: list[Any], signed: bool, largest: int, factors: Any) -> Any:
-    """Products are added in int16 for as long as they cannot overflow, and only then widened."""
-    run = 32767 // (2 * largest * 127)
-    if run == 0:
-        raise ValueError(f"codes up to {largest} would saturate int16; describe them as signed")
-    low_halves = [half & ~1 for half in range(_SHORTS.count)]
-    result, both = _WORDS(None), pick_lanes(builder, builder.bitcast(factors, _SHORTS), low_halves)
-    for start in range(0, len(pairs), run):
-        shorts = _SHORTS(None)
-        for pair in pairs[start : start + run]:
-            code, shared = (builder.bitcast(value, _BYTES) for value in pair)
-            if signed:  # move each code's sign over to its partner
-                shared = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, [shared, code])
-                code = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, [code, code])
-            products = call_llvm(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, [code, shared])
-            shorts = builder.add(shorts, products)
-        widened = call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, [shorts, both])
-        result = builder.add(result, widened)
-    return result
+def _vnni(builder: Any, partial: Any, codes: Any, inputs: Any, signed: bool) -> Any:
+    kind = _BYTES if llvmlite.binding.llvm_version_info >= (22,) else _WORDS
+    operands = [builder.bitcast(value, kind) for value in (codes, inputs)]
+    return call_llvm(builder, "llvm.x86.avx512.vpdpbusd.512", _WORDS, [partial, *operands])
 
 
-def _portable(builder: Any, pairs: list[Any], signed: bool) -> Any:
+def _avx2(builder: Any, partial: Any, codes: Any, inputs: Any, signed: bool) -> Any:
+    codes, inputs = builder.bitcast(codes, _BYTES), builder.bitcast(inputs, _BYTES)
+    if signed:  # move each code's sign over to its partner
+        inputs = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, [inputs, codes])
+        codes = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, [codes, codes])
+    products = call_llvm(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, [codes, inputs])
+    return builder.bitcast(builder.add(builder.bitcast(partial, _SHORTS), products), _WORDS)
+
+
+def _portable(builder: Any, partial: Any, codes: Any, inputs: Any, signed: bool) -> Any:
     """Bytes become int16 in place, even ones and odd ones in turn, which needs no shuffle."""
     eight, sixteen = _SHORTS([8] * _SHORTS.count), _WORDS([16] * LANES)
 
@@ -85,12 +99,37 @@ def _portable(builder: Any, pairs: list[Any], signed: bool) -> Any:
         shorts = builder.bitcast(words, _SHORTS)
         return extend(builder.shl(shorts, eight), eight), extend(shorts, eight)
 
-    result = _WORDS(None)
-    for code, shared in pairs:
-        codes = even_and_odd(code, builder.ashr if signed else builder.lshr)
-        values = even_and_odd(shared, builder.ashr)
-        shorts = builder.add(builder.mul(codes[0], values[0]), builder.mul(codes[1], values[1]))
-        words = builder.bitcast(shorts, _WORDS)
-        low, high = builder.ashr(builder.shl(words, sixteen), sixteen), builder.ashr(words, sixteen)
-        result = builder.add(result, builder.add(low, high))
-    return result
+    a, b = even_and_odd(codes, builder.ashr if signed else builder.lshr)
+    x, y = even_and_odd(inputs, builder.ashr)
+    words = builder.bitcast(builder.add(builder.mul(a, x), builder.mul(b, y)), _WORDS)
+    low, high = builder.ashr(builder.shl(words, sixteen), sixteen), builder.ashr(words, sixteen)
+    return builder.add(partial, builder.add(low, high))
+
+
+@primitive
+def widen(partial: Any, factors: Any) -> Typed:
+    """A run's sum as an `IntVec`, times `factors`, which must fit in int16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        each = broadcast(context, builder, IntVec, args[1], factors)
+        if not _IN_SHORTS:
+            return builder.mul(args[0], each)
+        low_halves = [half & ~1 for half in range(_SHORTS.count)]
+        both = pick_lanes(builder, builder.bitcast(each, _SHORTS), low_halves)
+        sums = builder.bitcast(args[0], _SHORTS)
+        return call_llvm(builder, "llvm.x86.avx2.pmadd.wd", _WORDS, [sums, both])
+
+    return IntVec(partial, factors), emit
+
+
+_Inputs = Vec(i32, 16)
+
+
+@helper
+def starting_sum(inputs: Lanes, centre: i32) -> i32:
+    """The word at which a partial sum starts. `inputs` has 16 of them, or sums of every 16th."""
+    whole = -centre * total(inputs)
+    if not _IN_SHORTS:
+        return i32(whole)
+    second = -centre * total(select((lane_numbers(_Inputs) & 2) == 2, inputs, 0))
+    return i32(second << 16 | whole - second & 0xFFFF)

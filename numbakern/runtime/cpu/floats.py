@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 
 from numbakern.runtime import language
 from numbakern.runtime.cpu.features import X86
-from numbakern.runtime.cpu.simd import Vec, broadcast
+from numbakern.runtime.cpu.simd import Vec, broadcast, pick_lanes
 from numbakern.runtime.language import Typed, call_llvm, f32, i32
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
@@ -100,6 +101,23 @@ def _half_to_float(builder: Any, words: Any) -> Any:
     bits = builder.select(is_special, builder.or_(magnitude, _every(words, 0x7F800000)), finite)
     sign = builder.shl(builder.and_(words, _every(words, 0x8000)), _every(words, 16))
     return _word_to_float(builder, builder.or_(bits, sign))
+
+
+@language.halves_to_floats.on("cpu")
+def _halves_to_floats(kind: Any) -> Typed:
+    words = Vec(i32, getattr(kind, "lanes", 1))
+    result = types.UniTuple(Vec(f32, words.lanes) if isinstance(kind, Vec) else f32, 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        both = ir.VectorType(_I16, 2 * words.lanes)
+        halves = builder.bitcast(broadcast(context, builder, words, args[0], kind), both)
+        floats = _half_to_float(builder, builder.zext(halves, _of(_I32, halves)))
+        pair = [pick_lanes(builder, floats, range(first, both.count, 2)) for first in (0, 1)]
+        if not isinstance(kind, Vec):
+            pair = [builder.extract_element(value, _I32(0)) for value in pair]
+        return context.make_tuple(builder, result, pair)
+
+    return result(kind), emit
 
 
 @_defines(language.float_to_half, f32, i32)

@@ -115,6 +115,7 @@ for _name in ("add", "sub", "mul"):
     _define_operator(getattr(operator, f"i{_name}"), _arithmetic(_name))
 for _name in ("and_", "or_", "xor"):
     _define_operator(getattr(operator, _name), _arithmetic(_name))
+_define_operator(operator.truediv, lambda builder, vec, a, b: builder.fdiv(a, b))
 _define_operator(operator.lshift, _arithmetic("shl"))
 _define_operator(operator.rshift, _shift_right)
 for _name, _symbol in (("gt", ">"), ("ge", ">="), ("le", "<="), ("eq", "==")):

@@ -75,10 +75,7 @@ thread_number, block_size = _special_register("tid.x"), _special_register("ntid.
 block_number, block_count = _special_register("ctaid.x"), _special_register("nctaid.x")
 
 
-@primitive
-def is_hopper() -> Typed:
-    """Whether the target has capability 9.0 or more. The compiler drops the other branch."""
-
+def _target_is_at_least(capability: int) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         text = cgutils.make_bytearray(b"__CUDA_ARCH\0")
         name = builder.module.get_unique_name("numbakern_arch")
@@ -87,9 +84,13 @@ def is_hopper() -> Typed:
         generic = builder.addrspacecast(query, text.type.as_pointer())
         start = cgutils.gep_inbounds(builder, generic, 0, 0)
         architecture = call_llvm(builder, "__nvvm_reflect", ir.IntType(32), [start])
-        return builder.icmp_signed(">=", architecture, architecture.type(900))
+        return builder.icmp_signed(">=", architecture, architecture.type(capability))
 
-    return types.boolean(), emit
+    return primitive(lambda: (types.boolean(), emit))
+
+
+#: Whether the target has capability 8.0 or more, or 9.0. The compiler drops the other branch.
+is_ampere, is_hopper = _target_is_at_least(800), _target_is_at_least(900)
 
 
 def shared_array(dtype: Any, count: int) -> Any:
@@ -183,11 +184,18 @@ round_to_int = instruction("cvt.rni.s32.f32 $0, $1;", i32, f32)
 #: Not `bar.sync`, which hangs unless a warp arrives at one instruction: Python 3.12 gives each
 #: branch its own copy of a function's last call.
 sync_block = instruction("barrier.sync 0;", None, ordered=True)
+sync_warp = instruction("bar.warp.sync -1;", None, ordered=True)
 
 for _declared, _text, _result, *_operands in (
     (language.to_float, "cvt.rn.f32.s32 $0, $1;", f32, i32),
     (language.word_to_float, "mov.b32 $0, $1;", f32, u32),
     (language.half_to_float, "{.reg .f16 a, b; mov.b32 {a, b}, $1; cvt.f32.f16 $0, a;}", f32, u32),
+    (
+        language.halves_to_floats,
+        "{.reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}",
+        types.UniTuple(f32, 2),
+        u32,
+    ),
     (language.float_to_half, "{.reg .b16 a; cvt.rn.f16.f32 a, $1; cvt.u32.u16 $0, a;}", i32, f32),
     (language.at_most, "min.f32 $0, $1, $2;", f32, f32, f32),
     (language.at_least, "max.f32 $0, $1, $2;", f32, f32, f32),
@@ -201,6 +209,8 @@ _let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", None, 
 _prefetch_span = instruction(
     "cp.async.bulk.prefetch.L2.global [$0], $1;", None, i64, u32, ordered=True
 )
+_start_copy = instruction("cp.async.cg.shared.global [$0], [$1], 16;", None, i32, i64, ordered=True)
+_finish_copies = instruction("cp.async.wait_all;", None, ordered=True)
 
 
 @helper
@@ -216,6 +226,22 @@ def prefetch_span(start: Pointer[u8], size: i64) -> None:
     """Start reading bytes into L2, on Hopper. Safe before `wait_for_inputs`. Multiples of 16."""
     if is_hopper():
         _prefetch_span(address_of(start), size)
+
+
+@helper
+def start_copy(shared: Pointer[u32], source: Pointer[u32]) -> None:
+    """Copy four aligned words from global to shared memory, by the next `finish_copies`."""
+    if is_ampere():
+        _start_copy(shared_address(shared), address_of(source))
+    else:
+        store_4_words(shared, load_4_words(source))
+
+
+@helper
+def finish_copies() -> None:
+    """Wait for this thread's copies. Other threads see them after a barrier."""
+    if is_ampere():
+        _finish_copies()
 
 
 @helper

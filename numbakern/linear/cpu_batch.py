@@ -1,0 +1,254 @@
+"""The product for several tokens on the CPU.
+
+A few tiles side by side are a *panel*. A stretch of it is unpacked once into the L1 cache, in
+nearly the same form for every format, and then multiplied by one set of tokens after another.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.linear.cpu_records import make_records, write_tile
+from numbakern.linear.cpu_tiles import TILE_ROWS, prefetcher
+from numbakern.linear.decoding import decoder_of, weight_reader
+from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format
+from numbakern.linear.ggml_types import FORMATS, QUANTIZED
+from numbakern.linear.records import (
+    ROUNDED_WORDS,
+    SCALE,
+    SUMS,
+    Records,
+    recipe_for,
+    record_of,
+    record_words,
+)
+from numbakern.linear.tiles import Tiles
+from numbakern.runtime.cpu.byte_dot import ByteDot, byte_dot, widen
+from numbakern.runtime.cpu.features import VNNI
+from numbakern.runtime.cpu.kernel import CpuKernel
+from numbakern.runtime.cpu.simd import FloatVec, IntVec, WordVec, finish, prefetch, splat
+from numbakern.runtime.cpu.threads import get_num_threads
+from numbakern.runtime.kernel import variants_from
+from numbakern.runtime.language import (
+    Pointer,
+    cast,
+    f32,
+    fma,
+    helper,
+    i64,
+    local_array,
+    to_float,
+    u32,
+)
+from numbakern.runtime.operands import Floats
+from numbakern.runtime.place import Place
+from numbakern.runtime.unrolling import span, unroll
+
+#: A set's sums for a panel take half of the vector registers.
+_SET, _PANEL_TILES = 4, 4 if VNNI else 2
+_SUMS = _SET * _PANEL_TILES
+_PANEL_ROWS = _PANEL_TILES * TILE_ROWS
+#: The most tokens that share an unpacked stretch.
+_TASK_TOKENS = 128
+#: Unpacked codes are followed by a scale and an offset for each part.
+_ROUNDED_VECTORS = GROUP_QUADS + 4
+
+_set_of_ints, _set_of_floats = local_array(IntVec, _SUMS), local_array(FloatVec, _SUMS)
+_task_sums = local_array(FloatVec, _TASK_TOKENS * _PANEL_TILES)
+
+
+def _dot_for(codes: Any) -> ByteDot:
+    lowest = -codes.highest if codes.signs else codes.lowest
+    return byte_dot(GROUP_QUADS // codes.parts, lowest, codes.highest, codes.centre)
+
+
+def _code_unpacker(format_: Any) -> Callable[..., Any]:
+    """Make ``unpack(unit, group, target)``. Its vectors lie `_PANEL_TILES` apart."""
+    decoder, parts = decoder_of(format_), format_.codes.parts
+    codes, part_floats = decoder.signed_codes, decoder.part_floats
+    prepare, has_offset = _dot_for(format_.codes).prepare, format_.codes.offset is not None
+
+    @helper
+    def unpack(unit: Pointer[Any], group: i64, target: Pointer[Any]) -> None:
+        for at in unroll(GROUP_QUADS):
+            target[at * _PANEL_TILES] = prepare(codes(unit, group * GROUP_QUADS + at))
+        for part in unroll(parts):
+            scale, offset = part_floats(unit, group * parts + part)
+            floats = cast(target, FloatVec) + (GROUP_QUADS + 2 * part) * _PANEL_TILES
+            floats[0] = scale
+            if has_offset:
+                floats[_PANEL_TILES] = offset
+
+    return unpack
+
+
+def _float_unpacker(format_: Format) -> Callable[..., Any]:
+    weights = weight_reader(format_)
+
+    @helper
+    def unpack(unit: Pointer[Any], group: i64, target: Pointer[Any]) -> None:
+        for at in unroll(GROUP_QUADS):
+            quad = weights(unit, group * GROUP_QUADS + at)
+            for i in unroll(QUAD):
+                cast(target, FloatVec)[(at * QUAD + i) * _PANEL_TILES] = quad[i]
+
+    return unpack
+
+
+@functools.cache
+def _code_multiplier(
+    add: Any, run: int, has_centre: bool, parts: int, has_offset: bool
+) -> Callable[..., Any]:
+    """Make ``add_stretch(unpacked, groups, inputs, sums)``. sums: [tokens in a set, tiles]."""
+    part_quads = GROUP_QUADS // parts
+
+    @helper
+    def add_part(
+        unpacked: Pointer[Any], part: i64, inputs: Pointer[u32], sums: Pointer[Any]
+    ) -> None:
+        partials, products = _set_of_ints(), _set_of_ints()
+        for at in unroll(_SUMS):
+            start = inputs[at // _PANEL_TILES * ROUNDED_WORDS + SUMS + part] if has_centre else 0
+            partials[at], products[at] = splat(IntVec, start), splat(IntVec, 0)
+        for step in unroll(part_quads):
+            quad = part * part_quads + step
+            for at in unroll(_SUMS):
+                token, tile = at // _PANEL_TILES, at % _PANEL_TILES
+                codes = unpacked[quad * _PANEL_TILES + tile]
+                partials[at] = add(partials[at], codes, inputs[token * ROUNDED_WORDS + quad])
+                if step % run == run - 1:
+                    products[at] += widen(partials[at], 1)
+                    partials[at] = splat(IntVec, 0)
+            for at in unroll(_SUMS):
+                finish(products[at] if step % run == run - 1 else partials[at])
+        for at in unroll(_SUMS):
+            record = cast(inputs, f32) + at // _PANEL_TILES * ROUNDED_WORDS
+            floats = cast(unpacked, FloatVec) + (
+                (GROUP_QUADS + 2 * part) * _PANEL_TILES + at % _PANEL_TILES
+            )
+            total = fma(to_float(products[at]) * floats[0], record[SCALE], sums[at])
+            sums[at] = (
+                fma(floats[_PANEL_TILES], record[SUMS + part], total) if has_offset else total
+            )
+
+    @helper
+    def add_stretch(
+        unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
+    ) -> None:
+        for _ in span(0, groups, 1):
+            for line in unroll(_SET * ROUNDED_WORDS // 16):
+                prefetch(inputs + (ahead + 16 * line))
+            for part in unroll(parts):
+                add_part(unpacked, part, inputs, sums)
+            unpacked, inputs = (
+                unpacked + _ROUNDED_VECTORS * _PANEL_TILES,
+                inputs + _SET * ROUNDED_WORDS,
+            )
+
+    return add_stretch
+
+
+@helper
+def _add_floats(
+    unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
+) -> None:
+    partials = _set_of_floats()  # short sums keep the rounding error down
+    for at in unroll(_SUMS):
+        partials[at] = splat(FloatVec, 0)
+    for step in span(0, groups * GROUP_QUADS, 1):
+        weights = cast(unpacked, FloatVec) + step * QUAD * _PANEL_TILES
+        x = cast(inputs, f32) + ((step >> 3) * _SET * GROUP + (step & 7) * QUAD)
+        prefetch(inputs + (ahead + step * _SET * QUAD))
+        for i in unroll(QUAD):
+            for at in unroll(_SUMS):
+                token, tile = at // _PANEL_TILES, at % _PANEL_TILES
+                weight = weights[i * _PANEL_TILES + tile]
+                partials[at] = fma(weight, x[token * GROUP + i], partials[at])
+    for at in unroll(_SUMS):
+        sums[at] += partials[at]
+
+
+@variants_from([*((f, True) for f in QUANTIZED), *((f, False) for f in FORMATS)])
+def multiplier(format_: Any, rounds: bool) -> CpuKernel:
+    if rounds:
+        codes, dot = format_.codes, _dot_for(format_.codes)
+        form = dot.add, dot.run, dot.centre > 0, codes.parts, codes.offset is not None
+        unpack, add_stretch = _code_unpacker(format_), _code_multiplier(*form)
+    else:
+        unpack, add_stretch = _float_unpacker(format_), _add_floats
+    unit_words, unit_groups, fetch_ahead = (
+        format_.unit_words,
+        format_.unit_groups,
+        prefetcher(format_),
+    )
+    group_vectors = (_ROUNDED_VECTORS if rounds else GROUP) * _PANEL_TILES
+    stretch_units = (16 if rounds and not VNNI else 8) // unit_groups
+    one_stretch = local_array(WordVec, stretch_units * unit_groups * group_vectors)
+    set_words = _SET * record_words(rounds)
+    each_group = unroll if rounds else range  # unrolled, floats would take seconds to compile
+
+    @CpuKernel
+    def multiply(
+        task: i64, tiles: Tiles, records: Records, task_tokens: i64, bias: Floats, out: Floats
+    ) -> None:
+        """out: [tokens, rows]. A task owns a panel for `task_tokens` tokens; a lane owns a row."""
+        panels = (tiles.rows + _PANEL_ROWS - 1) // _PANEL_ROWS
+        first_row, first_token = task % panels * _PANEL_ROWS, task // panels * task_tokens
+        tokens, last_tile = (
+            min(records.tokens - first_token, task_tokens),
+            tiles.rows - 1 & -TILE_ROWS,
+        )
+        unpacked, sums = one_stretch(), _task_sums()
+        for at in range((tokens + _SET - 1 & -_SET) * _PANEL_TILES):
+            sums[at] = splat(FloatVec, 0)
+        for first_unit in range(0, tiles.units, stretch_units):
+            units = min(tiles.units - first_unit, stretch_units)
+            for at in span(0, units * _PANEL_TILES, 1):
+                unit, tile = at // _PANEL_TILES, at % _PANEL_TILES
+                row = min(first_row + tile * TILE_ROWS, last_tile)
+                words = (
+                    cast(tiles.words + row * tiles.units * unit_words, WordVec)
+                    + (first_unit + unit) * unit_words
+                )
+                for group in each_group(unit_groups):
+                    fetch_ahead(words, group)
+                    unpack(
+                        words,
+                        group,
+                        unpacked + ((unit * unit_groups + group) * group_vectors + tile),
+                    )
+            for token in span(0, tokens, _SET):
+                inputs = record_of(records, first_token + token, first_unit * unit_groups)
+                ahead = (
+                    records.groups * set_words
+                    if token + _SET < tokens
+                    else (stretch_units * unit_groups - token // _SET * records.groups) * set_words
+                )
+                add_stretch(
+                    unpacked, units * unit_groups, inputs, ahead, sums + token * _PANEL_TILES
+                )
+        for at in span(0, tokens * _PANEL_TILES, 1):
+            row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
+            write_tile(sums + at, row, tiles.rows, bias, out, token)
+
+    return multiply
+
+
+def multiply(
+    place: Place,
+    format_: Format,
+    rounds: bool,
+    tiles: Tiles,
+    x: Floats,
+    tokens: int,
+    bias: Floats,
+    out: Floats,
+) -> None:
+    centre = _dot_for(format_.codes).centre if rounds else 0
+    groups, recipe = tiles.units * format_.unit_groups, recipe_for(format_, rounds, _SET, centre)
+    records = make_records(place, x, tokens, tiles.columns, groups, recipe)
+    panels, sets = -(-tiles.rows // _PANEL_ROWS), -(-tokens // _SET)
+    shares = max(-(-tokens // _TASK_TOKENS), min(4 * get_num_threads() // panels, sets))
+    task_tokens = -(-sets // shares) * _SET
+    tasks, nanoseconds = panels * -(-tokens // task_tokens), sets * tiles.rows * tiles.columns / 16
+    multiplier(format_, rounds).launch(tasks, nanoseconds, tiles, records, task_tokens, bias, out)

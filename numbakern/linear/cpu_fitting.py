@@ -1,0 +1,237 @@
+"""Choosing a block's scales and codes for the least squared error. Each lane has its own block.
+
+A *level* is what a code stands for before it is scaled. Each part is first fitted with a float
+scale and offset. The block's halves are then set so that its largest part fits, and each part takes
+the best of the integers near its floats.
+"""
+
+from typing import Any, NamedTuple
+
+from numbakern.runtime.cpu.floats import ROUNDING_BIAS
+from numbakern.runtime.cpu.simd import FloatVec, IntVec, select, splat, truncate, view
+from numbakern.runtime.language import (
+    Lanes,
+    Pointer,
+    at_least,
+    at_most,
+    f32,
+    float_to_half,
+    fma,
+    half_to_float,
+    helper,
+    i32,
+    i64,
+    local_array,
+    word_to_float,
+)
+from numbakern.runtime.unrolling import span
+
+#: A part's extreme weight is tried at this many levels to either side of the extreme level.
+_TRIES = 9
+_MOST_PARTS = 16
+_for_each_part = local_array(FloatVec, _MOST_PARTS)
+
+
+class Range(NamedTuple):
+    lowest: f32
+    highest: f32
+
+
+class Scheme(NamedTuple):
+    """What a format can store."""
+
+    levels: Range
+    #: With `table_size` above 0, the levels in order, each followed by its code.
+    table: Pointer[f32]
+    table_size: i32
+    #: The distance between tries, in levels.
+    stride: f32
+    part_weights: i32
+    block_parts: i32
+    part_scales: Range
+    part_offsets: Range
+    offset_sign: f32  # 0 without an offset
+    has_power_scale: i32
+
+
+class Fields(NamedTuple):
+    """Where a block's fields go. `packing` describes them."""
+
+    codes: Pointer[Any]
+    part_scales: Pointer[Any]
+    part_offsets: Pointer[Any]
+    scale: Pointer[Any]
+    offset: Pointer[Any]
+
+
+@helper
+def _every(value: f32) -> Lanes:
+    return splat(FloatVec, value)
+
+
+@helper
+def _magnitude(value: Lanes) -> Lanes:
+    return view(FloatVec, view(IntVec, value) & 0x7FFFFFFF)
+
+
+@helper
+def _ratio(top: Lanes, bottom: Lanes) -> Lanes:
+    return select(_magnitude(bottom) > f32(1e-37), top / bottom, 0)
+
+
+@helper
+def _nearest_integer(value: Lanes, within: Range) -> Lanes:
+    clamped = at_most(at_least(value, within.lowest), within.highest)
+    return clamped + f32(ROUNDING_BIAS) - f32(ROUNDING_BIAS)
+
+
+@helper
+def _nearest_entry(value: Lanes, scheme: Scheme, column: i64) -> Lanes:
+    table, found = scheme.table, _every(scheme.table[column])
+    for at in span(2, 2 * scheme.table_size, 2):
+        is_above = value > (table[at - 2] + table[at]) * f32(0.5)
+        found = select(is_above, _every(table[at + column]), found)
+    return found
+
+
+@helper
+def _nearest_level(value: Lanes, scheme: Scheme) -> Lanes:
+    if scheme.table_size:
+        return _nearest_entry(value, scheme, 0)
+    return _nearest_integer(value, scheme.levels)
+
+
+@helper
+def _peak(values: Pointer[Any], count: i32) -> Lanes:
+    """The value of the largest magnitude, with its sign."""
+    peak = _every(0)
+    for i in span(0, count, 1):
+        peak = select(_magnitude(values[i]) > _magnitude(peak), values[i], peak)
+    return peak
+
+
+@helper
+def _far_end(ends: Range) -> f32:
+    return ends.lowest if -ends.lowest > ends.highest else ends.highest
+
+
+@helper
+def _refit(
+    weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme
+) -> tuple[Lanes, Lanes]:
+    """The best scale and offset for the levels that these ones choose."""
+    inverse, count = _ratio(_every(1), scale), f32(scheme.part_weights)
+    levels = squares = products = total = _every(0)
+    for i in span(0, scheme.part_weights, 1):
+        level = _nearest_level((weights[i] - offset) * inverse, scheme)
+        levels, squares = levels + level, fma(level, level, squares)
+        total, products = total + weights[i], fma(level, weights[i], products)
+    through_zero = _ratio(products, squares)
+    if not scheme.offset_sign:
+        return through_zero, offset
+    scale = _ratio(count * products - total * levels, count * squares - levels * levels)
+    offset = (total - scale * levels) / count
+    if scheme.block_parts == 1:
+        return scale, offset
+    return select(offset > 0, through_zero, scale), at_most(offset, f32(0))  # parts share a sign
+
+
+@helper
+def _error(weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme) -> Lanes:
+    inverse, error = _ratio(_every(1), scale), _every(0)
+    for i in span(0, scheme.part_weights, 1):
+        shifted = weights[i] - offset
+        miss = shifted - scale * _nearest_level(shifted * inverse, scheme)
+        error = fma(miss, miss, error)
+    return error
+
+
+@helper
+def _fit_part(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
+    reach, start = _peak(weights, scheme.part_weights), _every(0)
+    if scheme.offset_sign:
+        start, top = weights[0] if scheme.block_parts == 1 else start, weights[0]
+        for i in span(0, scheme.part_weights, 1):
+            start, top = at_most(weights[i], start), at_least(weights[i], top)
+        reach = top - start
+    best_scale, best_offset = reach / _far_end(scheme.levels), start
+    least = _error(weights, best_scale, best_offset, scheme)
+    for step in span(-_TRIES, _TRIES + 1, 1):
+        guess = reach / (_far_end(scheme.levels) + f32(step) * scheme.stride)
+        scale, offset = _refit(weights, guess, start, scheme)
+        error = _error(weights, scale, offset, scheme)
+        best_scale = select(least > error, scale, best_scale)
+        best_offset = select(least > error, offset, best_offset)
+        least = at_most(error, least)
+    return best_scale, best_offset
+
+
+@helper
+def _block_half(
+    of_parts: Pointer[Any], ends: Range, sign: f32, scheme: Scheme
+) -> tuple[Lanes, Lanes]:
+    """A half's bits, and `sign` times its value."""
+    bits = float_to_half(_peak(of_parts, scheme.block_parts) / _far_end(ends) * sign)
+    return bits, half_to_float(bits) * sign
+
+
+@helper
+def _block_power(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
+    """The peak lands between levels 8 and 16, as the MX specification has it."""
+    exponent = view(IntVec, _magnitude(_peak(weights, scheme.part_weights))) >> 23
+    byte = select(exponent > 4, exponent - 2, 2)
+    return byte, word_to_float(byte - 1 << 23)
+
+
+@helper
+def _choose_integers(
+    weights: Pointer[Any], wanted: Any, of_block: Any, scheme: Scheme
+) -> tuple[Lanes, Lanes]:
+    """`wanted` is the part's fitted scale and offset, and `of_block` the block's."""
+    near_scale, near_offset = _ratio(wanted[0], of_block[0]), _ratio(wanted[1], of_block[1])
+    best_scale = _nearest_integer(near_scale, scheme.part_scales)
+    best_offset = _nearest_integer(near_offset, scheme.part_offsets)
+    least = _error(weights, best_scale * of_block[0], best_offset * of_block[1], scheme)
+    for step in span(0, 0 if scheme.block_parts == 1 else 9 if scheme.offset_sign else 3, 1):
+        scale = _nearest_integer(near_scale + f32(step % 3 - 1), scheme.part_scales)
+        offset = _nearest_integer(near_offset + f32(step // 3 - 1), scheme.part_offsets)
+        error = _error(weights, scale * of_block[0], offset * of_block[1], scheme)
+        best_scale = select(least > error, scale, best_scale)
+        best_offset = select(least > error, offset, best_offset)
+        least = at_most(error, least)
+    return best_scale, best_offset
+
+
+@helper
+def _write_codes(
+    weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme, codes: Pointer[Any]
+) -> None:
+    inverse = _ratio(_every(1), scale)
+    for i in span(0, scheme.part_weights, 1):
+        value = (weights[i] - offset) * inverse
+        if scheme.table_size:
+            codes[i] = truncate(_nearest_entry(value, scheme, 1))
+        else:
+            codes[i] = truncate(_nearest_integer(value, scheme.levels) - scheme.levels.lowest)
+
+
+@helper
+def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
+    """Gives the sum of the block's floats' magnitudes, which is infinite if a half overflows."""
+    scales, offsets, count = _for_each_part(), _for_each_part(), scheme.part_weights
+    if scheme.has_power_scale:
+        fields.scale[0], scale = _block_power(weights, scheme)
+        scales[0], offsets[0] = scale, _every(0)
+    else:
+        for part in span(0, scheme.block_parts, 1):
+            scales[part], offsets[part] = _fit_part(weights + part * count, scheme)
+        fields.scale[0], scale = _block_half(scales, scheme.part_scales, f32(1), scheme)
+    fields.offset[0], offset = _block_half(offsets, scheme.part_offsets, scheme.offset_sign, scheme)
+    for part in span(0, scheme.block_parts, 1):
+        own, wanted = weights + part * count, (scales[part], offsets[part])
+        part_scale, part_offset = _choose_integers(own, wanted, (scale, offset), scheme)
+        fields.part_scales[part] = truncate(part_scale - scheme.part_scales.lowest)
+        fields.part_offsets[part] = truncate(part_offset - scheme.part_offsets.lowest)
+        codes = fields.codes + part * count
+        _write_codes(own, part_scale * scale, part_offset * offset, scheme, codes)
+    return _magnitude(scale) + _magnitude(offset)

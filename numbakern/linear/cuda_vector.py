@@ -1,0 +1,184 @@
+"""The product for one token on the GPU. Weights are decoded in registers, as they stream past."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.linear.cuda_records import make_records
+from numbakern.linear.cuda_tiles import TILE_ROWS, unit_loader
+from numbakern.linear.decoding import decoder_of, table_stager, weight_reader
+from numbakern.linear.format import GROUP_QUADS, QUAD, Format
+from numbakern.linear.ggml_types import FORMATS
+from numbakern.linear.records import (
+    ROUNDED_WORDS,
+    SCALE,
+    Records,
+    recipe_for,
+    record_bytes,
+    record_words,
+)
+from numbakern.linear.tiles import Tiles
+from numbakern.runtime.cuda.collectives import lane_number, warp_number, warp_sum
+from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
+from numbakern.runtime.cuda.ptx import (
+    WARP,
+    block_number,
+    block_size,
+    dp4a,
+    load_4_words,
+    prefetch_span,
+    shared_array,
+    sync_block,
+    thread_number,
+    wait_for_inputs,
+)
+from numbakern.runtime.kernel import variants
+from numbakern.runtime.language import (
+    Pointer,
+    cast,
+    f32,
+    fma,
+    helper,
+    i32,
+    i64,
+    local_array,
+    to_float,
+    u8,
+    u32,
+    word_to_float,
+)
+from numbakern.runtime.operands import Floats, read_float_or_zero, write_float
+from numbakern.runtime.unrolling import span, unroll
+
+_MOST_WARPS = 4
+#: The units that a warp works on side by side.
+_SLICES = WARP // TILE_ROWS
+#: A lane loads about this many words before it uses any.
+_WORDS_IN_FLIGHT = 36
+#: Enough warps on each processor to keep memory busy, and few enough to all be running.
+_WARPS_PER_PROCESSOR = 20
+#: Weights fetched into L2 while the records are still being made.
+_HEAD_START_BYTES = 8 << 20
+
+_partials = shared_array(f32, _MOST_WARPS * TILE_ROWS)
+
+
+def _rounded_adder(format_: Any) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, total)``, for rounded records."""
+    described, decoder = format_.codes, decoder_of(format_)
+    codes, scale, offset = decoder.signed_codes, decoder.scale, decoder.offset
+    part_scale, part_offset, parts = described.part_scale, described.part_offset, described.parts
+    has_centre, has_offset = described.centre > 0, described.offset is not None
+    blocks, block_groups = format_.unit_blocks, format_.block_groups
+
+    @helper
+    def dot(unit: Pointer[u32], group: i64, record: Pointer[u32], starts: Any) -> i32:
+        total = products = i32(0)
+        for half in unroll(2):
+            x = load_4_words(record + 4 * half)
+            if half < parts:
+                products = i32(starts[half] if has_centre else 0)
+            for i in unroll(4):
+                products = dp4a(codes(unit, group * GROUP_QUADS + 4 * half + i), x[i], products)
+            if half == 1 or parts == 2:
+                total = i32(total + products * part_scale(unit, (2 * group + half) * parts >> 1))
+        return total
+
+    @helper
+    def add_unit(unit: Pointer[u32], inputs: Pointer[u32], total: f32) -> f32:
+        for block in unroll(blocks):
+            scaled = shift = f32(-0.0)
+            for in_block in unroll(block_groups):
+                group = block * block_groups + in_block
+                record = inputs + group * ROUNDED_WORDS
+                x_scale, first, second, _ = load_4_words(record + SCALE)
+                products = to_float(dot(unit, group, record, (first, second)))
+                scaled = fma(products, word_to_float(x_scale), scaled)
+                for part in unroll(parts):
+                    factor = to_float(part_offset(unit, group * parts + part))
+                    shift = fma(factor, word_to_float(second if part else first), shift)
+            total = fma(scale(unit, block), scaled, total)
+            if has_offset:
+                total = fma(offset(unit, block), shift, total)
+        return total
+
+    return add_unit
+
+
+def _plain_adder(format_: Format) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, total)``, for records of floats."""
+    weights = weight_reader(format_)
+
+    @helper
+    def add_unit(unit: Pointer[u32], inputs: Pointer[u32], total: f32) -> f32:
+        part = f32(0)  # short sums keep the rounding error down
+        for number in unroll(GROUP_QUADS):
+            quad, x = weights(unit, number), load_4_words(inputs + number * QUAD)
+            for i in unroll(QUAD):
+                part = fma(quad[i], word_to_float(x[i]), part)
+        return total + part
+
+    return add_unit
+
+
+def _units_at_once(format_: Format) -> int:
+    return max(_WORDS_IN_FLIGHT // format_.unit_words, 1)
+
+
+@variants(FORMATS)
+def multiplier(format_: Format) -> CudaKernel:
+    rounds, unit_words = format_.codes is not None, format_.unit_words
+    add_unit = (_rounded_adder if rounds else _plain_adder)(format_)
+    load_unit, stage_table = unit_loader(unit_words), table_stager(format_)
+    unit_records, at_once = format_.unit_groups * record_words(rounds), _units_at_once(format_)
+    some_units = local_array(u32, at_once * unit_words)
+
+    @cuda_kernel(_MOST_WARPS * WARP, _WARPS_PER_PROCESSOR // _MOST_WARPS)
+    def multiply(
+        tiles: Tiles, inputs: Pointer[u32], head_start: i32, bias: Floats, out: Floats
+    ) -> None:
+        """out: [rows]. A block owns a tile.
+
+        A lane owns a row, and each eight lanes take every so-manyth unit of it.
+        """
+        source = tiles.words + block_number() * tiles.units * unit_words * TILE_ROWS
+        if thread_number() == 0 and head_start:
+            prefetch_span(cast(source, u8), head_start)
+        stage_table()
+        row, stride = i32(thread_number() & TILE_ROWS - 1), i32(block_size() // TILE_ROWS)
+        unit, words, total = i64(thread_number() // TILE_ROWS), some_units(), f32(0)
+        wait_for_inputs()
+        while unit < tiles.units:
+            for step in unroll(at_once):
+                clamped = min(unit + step * stride, tiles.units - 1)
+                load_unit(source + clamped * unit_words * TILE_ROWS, row, words + step * unit_words)
+            for step in unroll(at_once):
+                if step == 0 or unit < tiles.units:
+                    total = add_unit(words + step * unit_words, inputs + unit * unit_records, total)
+                unit += stride
+        total = warp_sum(total, TILE_ROWS, WARP)
+        if lane_number() < TILE_ROWS:
+            _partials()[warp_number() * TILE_ROWS + row] = total
+        sync_block()
+        out_row = block_number() * TILE_ROWS + row
+        if thread_number() < TILE_ROWS and out_row < tiles.rows:
+            total = f32(0)
+            for at in span(row, block_size() // _SLICES, TILE_ROWS):
+                total += _partials()[at]
+            write_float(out, out_row, total + read_float_or_zero(bias, out_row))
+
+    return multiply
+
+
+def multiply(
+    place: Any, format_: Format, tiles: Tiles, x: Floats, bias: Floats, out: Floats
+) -> None:
+    recipe = recipe_for(format_, True, 1, format_.codes.centre if format_.codes else 0)
+    groups, count = tiles.units * format_.unit_groups, -(-tiles.rows // TILE_ROWS)
+    (inputs,) = place.scratch(record_bytes(1, groups, recipe))
+    make_records(place, x, tiles.columns, Records(inputs, 1, groups, recipe))
+    useful = -(-tiles.units // (_SLICES * _units_at_once(format_)))
+    room = place.gpu.multiprocessors * _WARPS_PER_PROCESSOR // count
+    threads = max(min(room, useful, _MOST_WARPS), 1) * WARP
+    tile_bytes = 4 * TILE_ROWS * tiles.units * format_.unit_words
+    head_start = min(_HEAD_START_BYTES // count & -512, tile_bytes)
+    multiplier(format_).launch(place, count, tiles, inputs, head_start, bias, out, threads=threads)

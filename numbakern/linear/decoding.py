@@ -1,0 +1,162 @@
+"""The helpers by which kernels read a unit, made from its format's description."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.linear.format import GROUP_QUADS, Codes, Format, Half, PowerOfTwo, byte_of
+from numbakern.runtime.language import (
+    Lanes,
+    f32,
+    fma,
+    half_to_float,
+    helper,
+    i64,
+    to_float,
+    word_to_float,
+)
+from numbakern.runtime.lookups import negate_bytes, nibble_table
+
+
+@helper
+def _no_offset(unit: Any, block: i64) -> f32:
+    """Negative zero is what leaves every sum as it is."""
+    return f32(-0.0)
+
+
+@helper
+def _keep_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
+    return word
+
+
+@helper
+def _nothing_to_stage() -> None:
+    return None
+
+
+def _half_reader(start: int, step: int, times: float) -> Callable[..., Any]:
+    @helper
+    def read(unit: Any, block: i64) -> Lanes:
+        at = start + step * block
+        return half_to_float(unit[at >> 2] >> 8 * (at & 2)) * f32(times)
+
+    return read
+
+
+def _power_reader(start: int, step: int) -> Callable[..., Any]:
+    @helper
+    def read(unit: Any, block: i64) -> Lanes:
+        """As a product, since the two lowest powers are subnormal."""
+        at = start + step * block
+        power = byte_of(unit[at >> 2], at) + 126
+        return word_to_float(power >> 1 << 23) * word_to_float(power + 1 >> 1 << 23)
+
+    return read
+
+
+def _float_reader(field: Half | PowerOfTwo) -> Callable[..., Any]:
+    return _half_reader(*field) if isinstance(field, Half) else _power_reader(*field)
+
+
+def _code_reader(codes: Codes) -> Callable[..., Any]:
+    quad = codes.quad
+    if codes.table:
+        look_up = nibble_table(codes.table)
+
+        @helper
+        def from_table(unit: Any, number: i64) -> Lanes:
+            """Where these two quads are one word's nibbles, the compiler just reads that word."""
+            return look_up(quad(unit, number & ~4) | quad(unit, number | 4) << 4, number & 4)
+
+        return from_table
+    if codes.grid:
+        read, width = codes.grid.read, codes.grid.width
+
+        @helper
+        def from_grid(unit: Any, number: i64) -> Lanes:
+            return read(quad(unit, number), number & width - 1)
+
+        return from_grid
+    return quad
+
+
+def _sign_giver(signs: Callable[..., Any]) -> Callable[..., Any]:
+    @helper
+    def give_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
+        bits, first = signs(unit, number)
+        return negate_bytes(word, bits, first)
+
+    return give_signs
+
+
+class Decoder:
+    """Each helper takes the unit, and the number of a quad, a part or a block."""
+
+    def __init__(self, codes: Codes, block_groups: int) -> None:
+        #: The codes as bytes from `lowest` to `highest`, before any signs.
+        self.codes = _code_reader(codes)
+        #: ``give_signs(unit, number, word)`` negates the bytes of codes, or of what they multiply.
+        self.give_signs = _sign_giver(codes.signs) if codes.signs else _keep_signs
+        self.scale = _float_reader(codes.scale)
+        self.offset = _float_reader(codes.offset) if codes.offset else _no_offset
+        code_quad, give_signs, scale, offset = self.codes, self.give_signs, self.scale, self.offset
+        part_scale, part_offset, parts = codes.part_scale, codes.part_offset, codes.parts
+        block_parts, centre = block_groups * parts, codes.centre
+
+        @helper
+        def signed_codes(unit: Any, number: i64) -> Lanes:
+            return give_signs(unit, number, code_quad(unit, number))
+
+        @helper
+        def centred_codes(unit: Any, number: i64) -> Lanes:
+            word = signed_codes(unit, number)
+            return word + (0x80 - centre) * 0x01010101 ^ 0x80808080 if centre else word
+
+        @helper
+        def part_floats(unit: Any, part: i64) -> tuple[Lanes, Lanes]:
+            block = part // block_parts
+            return (
+                scale(unit, block) * to_float(part_scale(unit, part)),
+                offset(unit, block) * to_float(part_offset(unit, part)),
+            )
+
+        #: The codes with their signs.
+        self.signed_codes = signed_codes
+        #: The same less the centre, as int8.
+        self.centred_codes = centred_codes
+        #: A part's whole scale and offset.
+        self.part_floats = part_floats
+
+
+@functools.cache
+def decoder_of(format_: Any) -> Decoder:
+    return Decoder(format_.codes, format_.block_groups)
+
+
+def table_stager(format_: Format) -> Callable[[], None]:
+    """What a whole block of a GPU kernel calls before it decodes this format."""
+    return format_.codes.grid.stage if format_.codes and format_.codes.grid else _nothing_to_stage
+
+
+@functools.cache
+def weight_reader(format_: Any) -> Callable[..., Any]:
+    """Make ``weights(unit, number)``, which gives weights ``4 * number`` on, as four floats."""
+    if format_.floats:
+        return format_.floats
+    codes, decoder = format_.codes, decoder_of(format_)
+    signed_codes, part_floats = decoder.signed_codes, decoder.part_floats
+    sign = 0x80 if codes.lowest < 0 or codes.signs else 0
+    zero, part_quads = sign + codes.centre, GROUP_QUADS // codes.parts
+
+    @helper
+    def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+        word = signed_codes(unit, number) ^ sign * 0x01010101
+        scale, offset = part_floats(unit, number // part_quads)
+        return (
+            fma(scale, to_float(byte_of(word, 0) - zero), offset),
+            fma(scale, to_float(byte_of(word, 1) - zero), offset),
+            fma(scale, to_float(byte_of(word, 2) - zero), offset),
+            fma(scale, to_float(byte_of(word, 3) - zero), offset),
+        )
+
+    return weights

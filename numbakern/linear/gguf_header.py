@@ -1,0 +1,148 @@
+"""Reading the header of one GGUF file.
+
+The `gguf` package's reader takes seconds over a vocabulary, and refuses a whole file for one type
+that it does not know.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: Each type of number, by its id, as `struct` and NumPy both spell it.
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_MOST_DIMENSIONS, _DEEPEST_ARRAY, _USUAL_ALIGNMENT = 4, 8, 32
+
+
+class Tensor(NamedTuple):
+    name: str
+    ggml_id: int
+    #: Outermost size first, which is the reverse of the file's order.
+    shape: tuple[int, ...]
+    start: int
+
+
+class _Reader:
+    """A position in a file's bytes. No count is believed before it is known to fit in them."""
+
+    def __init__(self, path: Path, data: Any, at: int) -> None:
+        self._path, self._data, self._size, self.at = path, data, len(data), at
+
+    def damaged(self, cause: str) -> ValueError:
+        return ValueError(f"{self._path} is damaged: {cause}")
+
+    def require(self, end: int, what: str) -> None:
+        if end > self._size:
+            raise ValueError(
+                f"{self._path} is truncated or damaged: it has {self._size} bytes, "
+                f"and {what} would need {end}"
+            )
+
+    def _take(self, count: int) -> bytes:
+        start, self.at = self.at, self.at + count
+        self.require(self.at, "its header")
+        return self._data[start : self.at]
+
+    def numbers(self, codes: str) -> tuple[Any, ...]:
+        return struct.unpack(f"<{codes}", self._take(struct.calcsize(f"<{codes}")))
+
+    def string(self) -> str:
+        """Some vocabularies hold pieces of characters, which stay as surrogate escapes."""
+        (length,) = _LENGTH.unpack(self._take(_LENGTH.size))
+        return self._take(length).decode(errors="surrogateescape")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _NUMBERS:
+            return self.numbers(_NUMBERS[kind])[0]
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            raise self.damaged(f"its metadata has a value of the unknown type {kind}")
+        if depth == _DEEPEST_ARRAY:
+            raise self.damaged(f"its metadata has arrays over {depth} deep")
+        kind, count = self.numbers("IQ")
+        if kind in _NUMBERS:
+            dtype = np.dtype(f"<{_NUMBERS[kind]}")
+            return np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+        self.require(self.at + _LENGTH.size * count, f"an array of {count} values")
+        return [self.value(kind, depth + 1) for _ in range(count)]
+
+    def tensor(self) -> Tensor:
+        name, (dimensions,) = self.string(), self.numbers("I")
+        if dimensions > _MOST_DIMENSIONS:
+            raise self.damaged(f"tensor {name!r} has {dimensions} dimensions")
+        *sizes, ggml_id, offset = self.numbers("Q" * dimensions + "IQ")
+        return Tensor(name, ggml_id, tuple(reversed(sizes)) or (1,), offset)
+
+
+def check_start(path: Path, start: bytes) -> None:
+    """Name what a file is, from its first 64 bytes, unless it is GGUF that can be read."""
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer; fetch the file with 'git lfs pull'")
+    if not b"GGUF".startswith(start[:4]):
+        raise ValueError(
+            f"{path} is not a GGUF file: it starts with {start[:4]!r}; expected b'GGUF'"
+        )
+    (version,) = _Reader(path, start, 4).numbers("I")
+    if version and version & 0xFFFF == 0:
+        raise ValueError(f"{path} is big-endian; expected a little-endian GGUF file")
+    if version not in (2, 3):
+        raise ValueError(f"{path} has GGUF version {version}; expected 2 or 3")
+
+
+def _check_extent(reader: _Reader, tensor: Tensor) -> None:
+    from gguf import GGML_QUANT_SIZES
+
+    # Of a type that is too new to have a known size, only the start can be checked.
+    weights, size = GGML_QUANT_SIZES.get(tensor.ggml_id, (1, 0))
+    if tensor.shape[-1] % weights:
+        raise reader.damaged(
+            f"tensor {tensor.name!r} has rows of {tensor.shape[-1]}; "
+            f"expected a multiple of {weights}"
+        )
+    count = math.prod(tensor.shape)
+    if not count:  # no bytes bound its other sizes, so the file's size does
+        reader.require(
+            math.prod(max(length, 1) for length in tensor.shape), f"tensor {tensor.name!r}"
+        )
+    reader.require(tensor.start + count // weights * size, f"tensor {tensor.name!r}")
+
+
+def read_header(path: Path, data: Any) -> tuple[dict[str, Any], list[Tensor]]:
+    """The metadata and tensors in `data`, whose start has passed `check_start`."""
+    reader, metadata = _Reader(path, data, 8), {}
+    tensor_count, entry_count = reader.numbers("QQ")
+    claim = f"{tensor_count} tensors and {entry_count} entries"
+    reader.require(_LENGTH.size * (tensor_count + entry_count), claim)
+    for _ in range(entry_count):
+        key = reader.string()
+        if key in metadata:
+            raise reader.damaged(f"its metadata has {key!r} twice")
+        metadata[key] = reader.value(*reader.numbers("I"))
+    tensors = [reader.tensor() for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", _USUAL_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
+        raise reader.damaged(f"its alignment is {alignment!r}; expected a power of two")
+    first = -(-reader.at // alignment) * alignment
+    tensors = [tensor._replace(start=first + tensor.start) for tensor in tensors]
+    for tensor in tensors:
+        _check_extent(reader, tensor)
+    return metadata, tensors

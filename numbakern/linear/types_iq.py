@@ -1,0 +1,99 @@
+"""ggml's IQ types with blocks of 256 weights, a unit each. `format` explains the terms.
+
+Numbers below are words from the start of the unit.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from numbakern.linear.format import Codes, Format, Half, byte_of
+from numbakern.linear.types_32 import NONLINEAR, nibbles
+from numbakern.runtime.language import Lanes, helper, i64
+from numbakern.runtime.lookups import WordTable
+
+
+def _grid(name: str, entries: int, width: int) -> WordTable:
+    def load() -> bytes:
+        import gguf.quants
+
+        kind = getattr(gguf.quants, name)
+        kind.init_grid()
+        return kind.grid.astype(np.uint8).tobytes()
+
+    return WordTable(entries, width, load)
+
+
+# IQ4_XS: a half and the part scales' tops (0); their nibbles (1); groups like IQ4_NL's blocks (2).
+
+
+@helper
+def _iq4_scale(unit: Any, part: i64) -> Lanes:
+    return (unit[1] >> 4 * part & 0xF | (unit[0] >> 16 + 2 * part & 3) << 4) - 32
+
+
+_IQ4 = Codes(nibbles(4, 2), -127, 113, Half(0), part_scale=_iq4_scale, table=NONLINEAR)
+IQ4_XS = Format("iq4_xs", 23, 256, 136, codes=_IQ4)
+
+
+# IQ3_S: a byte for each quad (0); their ninth bits (16); signs (18); part scales (26); a half (27).
+
+
+@helper
+def _byte_for_each_quad(unit: Any, number: i64) -> Lanes:
+    return byte_of(unit[number >> 2], number)
+
+
+@helper
+def _iq3_s_entry(unit: Any, number: i64) -> Lanes:
+    return _byte_for_each_quad(unit, number) | (unit[16 + (number >> 5)] >> (number & 31) & 1) << 8
+
+
+@helper
+def _iq3_s_signs(unit: Any, number: i64) -> tuple[Lanes, i64]:
+    return unit[18 + (number >> 3)], 4 * (number & 7)
+
+
+@helper
+def _iq3_s_scale(unit: Any, part: i64) -> Lanes:
+    return (unit[26] >> 4 * part & 0xF) << 1 | 1
+
+
+_IQ3_S = Codes(_iq3_s_entry, 1, 15, Half(108), part_scale=_iq3_s_scale, signs=_iq3_s_signs)
+IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S._replace(grid=_grid("IQ3_S", 512, 1)))
+
+
+# The XXS types have a word for each group: seven signs for each eight weights, then its scale.
+# IQ3_XXS: a byte for each quad (0); those words (16); a half (24).
+# IQ2_XXS: for each group, a byte for each two quads, and then that word; a half (16).
+
+
+def _xxs(
+    entry: Callable[..., Any], grid: WordTable, highest: int, scale: Half, start: int, step: int
+) -> Codes:
+    @helper
+    def signs(unit: Any, number: i64) -> tuple[Lanes, i64]:
+        """The eighth sign makes their count even. All four fields get theirs at once."""
+        word = unit[start + step * (number >> 3)]
+        twos = word ^ word >> 1
+        sevens = twos ^ twos >> 2 ^ twos >> 4 ^ word >> 6
+        late = word >> 4 & 0x00E1C387 | sevens << 3 & 0x01020408
+        return late if number & 1 else word, 7 * (number >> 1 & 3)
+
+    @helper
+    def part_scale(unit: Any, part: i64) -> Lanes:
+        return unit[start + step * part] >> 27 | 1
+
+    return Codes(entry, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)
+
+
+@helper
+def _iq2_entry(unit: Any, number: i64) -> Lanes:
+    return byte_of(unit[2 * (number >> 3)], number >> 1)
+
+
+_IQ3_XXS = _xxs(_byte_for_each_quad, _grid("IQ3_XXS", 256, 1), 62, Half(96, times=1 / 4), 16, 1)
+IQ3_XXS = Format("iq3_xxs", 18, 256, 98, lead=2, codes=_IQ3_XXS)
+_IQ2_XXS = _xxs(_iq2_entry, _grid("IQ2_XXS", 256, 2), 43, Half(64, times=1 / 8), 1, 2)
+IQ2_XXS = Format("iq2_xxs", 16, 256, 66, lead=2, codes=_IQ2_XXS)

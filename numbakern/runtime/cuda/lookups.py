@@ -1,0 +1,73 @@
+"""The GPU's table lookups and byte negation."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.runtime.cuda.ptx import (
+    block_size,
+    load_2_words,
+    permute,
+    shared_array,
+    sync_block,
+    thread_number,
+)
+from numbakern.runtime.language import (
+    PointerType,
+    constant_words,
+    helper,
+    i32,
+    primitive,
+    u32,
+)
+from numbakern.runtime.unrolling import span
+
+_GLOBAL_SPACE = 1
+
+
+def nibble_lookup(table: bytes) -> Callable[..., Any]:
+    a, b, c, d = struct.unpack("<4I", table)
+
+    @helper
+    def four(nibbles: u32, choices: u32) -> u32:
+        """`permute` picks among eight bytes, and a third one then goes by the nibbles' top bits."""
+        return permute(permute(a, b, nibbles), permute(c, d, nibbles), choices)
+
+    def look_up(word: u32, shift: i32) -> u32:
+        """All eight nibbles are looked up, so that the calls for both shifts share the work."""
+        nibbles, choices = u32(word & 0x77777777), u32(u32(word) >> 1 & 0x44444444 | 0x32103210)
+        early, late = four(nibbles, choices), four(nibbles >> 16, choices >> 16)
+        return permute(early, late, 0x7531 if shift else 0x6420)
+
+    return look_up
+
+
+def staged_table(entries: int, width: int, words: Callable[[], list[int]]) -> tuple[Any, Any]:
+    """Make `stage` and `read`. In global memory, lanes on different lines would take turns."""
+    staged = shared_array(u32, entries * width)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return constant_words(builder, words(), _GLOBAL_SPACE)
+
+    stored = primitive(lambda: (PointerType(u32)(), emit))
+
+    @helper
+    def stage() -> None:
+        for at in span(thread_number(), entries * width, block_size()):
+            staged()[at] = stored()[at]
+        sync_block()
+
+    def read(entry: u32, word: i32) -> u32:
+        if width == 1:
+            return staged()[u32(entry)]
+        first, second = load_2_words(staged() + u32(2 * entry))
+        return second if word else first
+
+    return stage, read
+
+
+def negate_bytes(word: u32, bits: u32, first: i32) -> u32:
+    ones = u32(u32((u32(bits) >> first & 0xF) * 0x00204081) & 0x01010101)
+    return u32((word ^ u32(ones * 0xFF)) + ones)

@@ -1,0 +1,117 @@
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import numbakern as nk
+from numbakern.linear import quantizer
+from tests.linear import reference
+
+pytestmark = pytest.mark.kernels
+
+#: The relative errors of ggml 1.0's `ggml_quantize_chunk` on each of `distributions`.
+GGML_ERRORS = {
+    "q8_0": (0.00537, 0.008625, 0.008772),
+    "q5_1": (0.03797, 0.0481, 0.03503),
+    "q5_0": (0.04297, 0.06496, 0.07132),
+    "q4_1": (0.07829, 0.1024, 0.07215),
+    "q4_0": (0.08608, 0.1277, 0.1389),
+    "q6_k": (0.01789, 0.02617, 0.02725),
+    "q5_k": (0.03621, 0.04674, 0.03538),
+    "q4_k": (0.07139, 0.09222, 0.07386),
+    "q3_k": (0.151, 0.1889, 0.1998),
+    "q2_k": (0.2981, 0.354, 0.2521),
+    "iq4_nl": (0.07642, 0.1004, 0.1085),
+    "iq4_xs": (0.077, 0.1017, 0.1097),
+    "mxfp4": (0.1138, 0.1387, 0.1485),
+}
+
+
+def distributions():
+    """Normal, heavy-tailed and one-sided. NumPy promises never to change this generator."""
+    rng, shape = np.random.RandomState(0), (64, 1024)
+    found = rng.normal(0, 0.02, shape), rng.standard_t(3, shape), rng.lognormal(0, 1, shape)
+    return [values.astype(np.float32) for values in found]
+
+
+def round_trip(values, qtype):
+    return reference.decode(nk.quantize(values, qtype).to_ggml(), qtype)
+
+
+@pytest.mark.parametrize("qtype", GGML_ERRORS)
+def test_the_error_is_within_2_percent_of_ggmls(qtype):
+    for values, error in zip(distributions(), GGML_ERRORS[qtype], strict=True):
+        assert reference.relative_error(round_trip(values, qtype), values) < 1.02 * error
+
+
+@pytest.mark.parametrize("qtype", ["q8_0", "f32", "f16", "bf16"])
+def test_some_types_get_the_bytes_that_gguf_writes(device, qtype):
+    values = np.random.default_rng(0).standard_normal((300, 96), np.float32)
+    values[0], values[1], values[2] = 0, values[1] * 1e-6, np.arange(96) % 32 - 15.5
+    values[2, ::32] = 127  # a scale of 1, so that the other weights are ties
+    w = nk.quantize(device.array(values), qtype)
+    expected = gguf.quantize(values, reference.ggml_type(qtype)).view(np.uint8)
+    np.testing.assert_array_equal(device.numpy(w.to_ggml()), expected)
+
+
+@pytest.mark.parametrize("qtype", GGML_ERRORS)
+@given(rows=st.integers(1, 40), blocks=st.integers(1, 5), seed=st.integers(0, 1000))
+def test_a_block_gets_the_same_bytes_wherever_it_lies(qtype, rows, blocks, seed):
+    block = reference.block_weights(qtype)
+    values = np.random.default_rng(seed).standard_normal((rows, blocks * block), np.float32)
+    alone = nk.quantize(values.reshape(-1, block)[::-1], qtype).to_ggml()[::-1]
+    np.testing.assert_array_equal(nk.quantize(values, qtype).to_ggml(), alone.reshape(rows, -1))
+
+
+@pytest.mark.parametrize("qtype", GGML_ERRORS)
+def test_flat_blocks_and_lone_weights(qtype):
+    values = np.zeros((6, 256), np.float32)
+    values[1], values[2], values[3, 77], values[4, 200], values[5] = 3, -3, 3, -3, 1e-44
+    np.testing.assert_allclose(round_trip(values, qtype), values, rtol=0, atol=0.03)
+    assert not round_trip(values, qtype)[0].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_any_float_dtype_on_either_device(device, dtype):
+    values = np.random.default_rng(0).standard_normal((256, 5)).astype(dtype)
+    found = device.numpy(nk.quantize(device.array(values).T, "q4_k").to_ggml())
+    np.testing.assert_array_equal(found, nk.quantize(values.T.astype("f4"), "q4_k").to_ggml())
+
+
+def test_a_long_matrix_goes_in_pieces_and_shows_progress(monkeypatch, terminal):
+    values = np.random.default_rng(0).standard_normal((4000, 32), np.float32)
+    whole = nk.quantize(values, "q4_1").to_ggml()
+    assert not terminal.getvalue()
+    monkeypatch.setattr(quantizer, "_THREAD_WEIGHTS", 1)
+    np.testing.assert_array_equal(nk.quantize(values, "q4_1").to_ggml(), whole)
+    assert "Quantizing:" in terminal.getvalue()
+    values[3999, 0] = np.nan
+    with pytest.raises(ValueError, match="in row 3999"):
+        nk.quantize(values, "q4_1")
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf, -np.inf, 5e8, -3e38])
+@pytest.mark.parametrize("qtype", ["f16", *GGML_ERRORS])
+def test_what_a_type_cannot_hold_is_refused(qtype, weight):
+    values = np.ones((19, 256), np.float32)
+    values[17, 40] = weight
+    if qtype == "mxfp4" and np.isfinite(weight):  # whose scales reach as far as a float32
+        assert round_trip(values, qtype)[17, 40] == pytest.approx(weight, rel=0.25)
+        return
+    with pytest.raises(ValueError, match="in row 17"):
+        nk.quantize(values, qtype)
+
+
+@pytest.mark.parametrize("qtype", ["iq2_xxs", "iq3_xxs", "iq3_s"])
+def test_grid_types_are_refused_by_name(qtype):
+    with pytest.raises(ValueError, match=f"'{qtype}', which has no quantizer"):
+        nk.quantize(np.ones((1, 256)), qtype)
+
+
+def test_partial_blocks_are_refused_and_no_blocks_are_not():
+    with pytest.raises(ValueError, match="rows of 33; expected a multiple of 32"):
+        nk.quantize(np.ones((1, 33)), "q8_0")
+    for shape in ((0, 256), (3, 0)):
+        assert nk.quantize(np.ones(shape), "q4_k").shape == shape
