@@ -16,6 +16,19 @@ from tqdm import tqdm
 
 import numbakern as nk
 
+#: Each type with blocks of 256, and the one with blocks of 32 that llama.cpp falls back to.
+_NARROW_TYPES = {
+    "q6_k": "q8_0",
+    "q5_k": "q5_1",
+    "q4_k": "q5_0",
+    "q3_k": "q4_0",
+    "q2_k": "q4_0",
+    "iq4_xs": "iq4_nl",
+}
+#: What floats can be quantized to.
+QTYPES = ("f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "mxfp4")
+QTYPES += tuple(_NARROW_TYPES)
+
 
 def load(name: str, qtype: str = "q8_0", device: str = "cpu") -> tuple[Llama, Chat]:
     """`qtype` applies to a checkpoint of floats. A GGUF file keeps its own types."""
@@ -46,7 +59,7 @@ def model_from_gguf(file: Any, device: str) -> Llama:
     scaling = given.get("rope.scaling.type", "none")
     if given.get("expert_count") or scaling not in ("none", "linear"):
         raise ValueError(f"the model has experts or {scaling!r} position scaling; expected neither")
-    weights = dict(tqdm(file.items(), "Loading", leave=False, disable=None))
+    weights = dict(file.items())
     heads = given["attention.head_count"]
     head_size = weights["blk.0.attn_q.weight"].shape[0] // heads
     frequencies = _frequencies(given.get("rope.freq_base", 1e4), head_size) / given.get(
@@ -99,6 +112,14 @@ def _config_from_folder(folder: Path) -> Config:
     )
 
 
+def _fitting(qtype: str, columns: int) -> str:
+    """`qtype` if a row is whole blocks of it, or else a type that is at least as exact."""
+    for choice in (qtype, _NARROW_TYPES.get(qtype, qtype)):
+        if columns % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[choice.upper()]][0] == 0:
+            return choice
+    return "f16"
+
+
 def model_from_folder(folder: Path, qtype: str, device: str) -> Llama:
     config, weights = _config_from_folder(folder), {}
     model = Llama(config, weights, device)
@@ -113,8 +134,5 @@ def model_from_folder(folder: Path, qtype: str, device: str) -> Llama:
                 if name and values.ndim == 1:
                     weights[name] = model.xp.asarray(values.astype(np.float32))
                 elif name:
-                    is_whole_blocks = values.shape[1] % 32 == 0 or qtype != "q8_0"
-                    weights[name] = nk.quantize(values, qtype if is_whole_blocks else "f16").to(
-                        device
-                    )
+                    weights[name] = nk.quantize(values, _fitting(qtype, values.shape[1])).to(device)
     return model

@@ -11,7 +11,7 @@ from typing import Any
 import numbakern as nk
 
 try:
-    from checkpoints import load
+    from checkpoints import QTYPES, load
     from huggingface_hub.errors import HfHubHTTPError
     from tokenizers.decoders import DecodeStream
 except ModuleNotFoundError as missing:
@@ -29,12 +29,7 @@ def parse_arguments() -> argparse.Namespace:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a hub name, a folder or a .gguf file",
     )
-    add(
-        "--qtype",
-        default="q8_0",
-        choices=("q8_0", "f16", "bf16", "f32"),
-        help="what to quantize floats to",
-    )
+    add("--qtype", default="q8_0", choices=QTYPES, help="what to quantize floats to")
     add("--device", default="cpu", choices=("cpu", "cuda"), help="where the model runs")
     add("--max-tokens", type=int, default=256, help="the longest answer")
     add("--temperature", type=float, default=0.7, help="0 is greedy")

@@ -46,8 +46,15 @@ class Llama:
         """The logits of the token that follows."""
         for start in range(0, len(tokens), PIECE):
             x = self._layers(tokens[start : start + PIECE])
+        return self._logits(x[-1])
+
+    def feed_piece(self, tokens: Sequence[int]) -> Any:
+        """The logits that follow each of up to `PIECE` tokens."""
+        return self._logits(self._layers(tokens))
+
+    def _logits(self, x: Any) -> Any:
         head = "output" if "output.weight" in self.weights else "token_embd"
-        return self._project(self._normalize(x[-1], "output_norm"), head)
+        return self._project(self._normalize(x, "output_norm"), head)
 
     def _layers(self, tokens: Sequence[int]) -> Any:
         xp, positions = self.xp, np.arange(self.length, self.length + len(tokens))

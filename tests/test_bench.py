@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from bench import recorded, sampling_report
+from bench import linear_report, recorded, sampling_report
 from bench.harness import Case, Trial, WrongResultError, measure, require
 from tests.runtime.subprocesses import run_python
 
@@ -60,6 +60,28 @@ def test_a_summary_sets_each_case_against_its_own_baseline():
     assert "sorted over random rows | 3.00 |" in summary
     assert "real over random rows | 0.50 |" in summary
     assert "constant" not in summary
+
+
+def test_a_linear_report_keeps_types_shapes_and_batches_apart():
+    def result(us, peer_us):
+        return {"us": us, "peer_us": peer_us, "gb_per_s": 100 / us, "limit_us": 1}
+
+    results = {
+        ("q4_k", 1): result(2, 4),
+        ("q6_k", 1): result(1, 8),
+        ("q4_k", 16): result(10, 30),
+        ("q4_k, 4096x4096", 1): result(1, 50),
+        ("q4_0", 1): result(4, None),
+    }
+    assert linear_report.summary(results).splitlines()[2:] == [
+        "| Speed-up: eight types, batch 1 | 4.00 | 2.00 | 8.00 |",
+        "| Speed-up: eight types, batch 16 | 3.00 | 3.00 | 3.00 |",
+        "| GB/s of the other quantized types over Q4_K's (IQ3_XXS: IQ3_S's), batch 1 "
+        "| 0.50 | 0.50 | 0.50 |",
+    ]
+    table = linear_report.table(results)
+    assert "| q4_k | 1 | 50 | 2.0 (2.00x) | 10.0 (3.00x) |" in table
+    assert "| q4_0 | 1 | 25 | 4.0 |  |" in table
 
 
 def test_a_run_gives_a_table_and_json(device, tmp_path):

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.cpu_records import make_records, write_tile
+from numbakern.linear.cpu_records import fetch_results, make_records, write_tile
 from numbakern.linear.cpu_tiles import TILE_ROWS, prefetcher
 from numbakern.linear.decoding import decoder_of, weight_reader
 from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format
@@ -51,7 +51,8 @@ _PANEL_ROWS = _PANEL_TILES * TILE_ROWS
 #: The most tokens that share an unpacked stretch.
 _TASK_TOKENS = 128
 #: Unpacked codes are followed by a scale and an offset for each part.
-_ROUNDED_VECTORS = GROUP_QUADS + 4
+_ROUNDED_VECTORS = (GROUP_QUADS + 4) * _PANEL_TILES
+_GROUP_VECTORS = {True: _ROUNDED_VECTORS, False: GROUP * _PANEL_TILES}
 
 _set_of_ints, _set_of_floats = local_array(IntVec, _SUMS), local_array(FloatVec, _SUMS)
 _task_sums = local_array(FloatVec, _TASK_TOKENS * _PANEL_TILES)
@@ -99,7 +100,10 @@ def _float_unpacker(format_: Format) -> Callable[..., Any]:
 def _code_multiplier(
     add: Any, run: int, has_centre: bool, parts: int, has_offset: bool
 ) -> Callable[..., Any]:
-    """Make ``add_stretch(unpacked, groups, inputs, sums)``. sums: [tokens in a set, tiles]."""
+    """Make ``add_stretch(unpacked, groups, inputs, ahead, sums)``.
+
+    sums: [tokens in a set, tiles]. The next call's records lie `ahead` words past `inputs`.
+    """
     part_quads = GROUP_QUADS // parts
 
     @helper
@@ -121,15 +125,12 @@ def _code_multiplier(
                     partials[at] = splat(IntVec, 0)
             for at in unroll(_SUMS):
                 finish(products[at] if step % run == run - 1 else partials[at])
+        floats = cast(unpacked, FloatVec) + (GROUP_QUADS + 2 * part) * _PANEL_TILES
         for at in unroll(_SUMS):
-            record = cast(inputs, f32) + at // _PANEL_TILES * ROUNDED_WORDS
-            floats = cast(unpacked, FloatVec) + (
-                (GROUP_QUADS + 2 * part) * _PANEL_TILES + at % _PANEL_TILES
-            )
-            total = fma(to_float(products[at]) * floats[0], record[SCALE], sums[at])
-            sums[at] = (
-                fma(floats[_PANEL_TILES], record[SUMS + part], total) if has_offset else total
-            )
+            record, tile = cast(inputs, f32) + at // _PANEL_TILES * ROUNDED_WORDS, at % _PANEL_TILES
+            sums[at] = fma(to_float(products[at]) * floats[tile], record[SCALE], sums[at])
+            if has_offset:
+                sums[at] = fma(floats[_PANEL_TILES + tile], record[SUMS + part], sums[at])
 
     @helper
     def add_stretch(
@@ -140,10 +141,7 @@ def _code_multiplier(
                 prefetch(inputs + (ahead + 16 * line))
             for part in unroll(parts):
                 add_part(unpacked, part, inputs, sums)
-            unpacked, inputs = (
-                unpacked + _ROUNDED_VECTORS * _PANEL_TILES,
-                inputs + _SET * ROUNDED_WORDS,
-            )
+            unpacked, inputs = unpacked + _ROUNDED_VECTORS, inputs + _SET * ROUNDED_WORDS
 
     return add_stretch
 
@@ -168,24 +166,42 @@ def _add_floats(
         sums[at] += partials[at]
 
 
+@functools.cache
+def _stretch_unpacker(format_: Format, rounds: bool) -> Callable[..., Any]:
+    """Make ``unpack_stretch(tiles, first_row, first_unit, units, unpacked)``."""
+    unpack = (_code_unpacker if rounds else _float_unpacker)(format_)
+    unit_words, unit_groups = format_.unit_words, format_.unit_groups
+    fetch_ahead, group_vectors = prefetcher(format_, unit_groups), _GROUP_VECTORS[rounds]
+    each_group = unroll if rounds else range  # unrolled, floats would take seconds to compile
+
+    @helper
+    def unpack_stretch(
+        tiles: Tiles, first_row: i64, first_unit: i64, units: i64, unpacked: Pointer[Any]
+    ) -> None:
+        for at in span(0, units * _PANEL_TILES, 1):
+            unit, tile = at // _PANEL_TILES, at % _PANEL_TILES
+            row = min(first_row + tile * TILE_ROWS, tiles.rows - 1 & -TILE_ROWS)
+            start = cast(tiles.words + row * tiles.units * unit_words, WordVec)
+            words = start + (first_unit + unit) * unit_words
+            for group in each_group(unit_groups):
+                fetch_ahead(words, group)
+                target = unpacked + ((unit * unit_groups + group) * group_vectors + tile)
+                unpack(words, group, target)
+
+    return unpack_stretch
+
+
 @variants_from([*((f, True) for f in QUANTIZED), *((f, False) for f in FORMATS)])
 def multiplier(format_: Any, rounds: bool) -> CpuKernel:
+    unpack_stretch, add_stretch = _stretch_unpacker(format_, rounds), _add_floats
     if rounds:
         codes, dot = format_.codes, _dot_for(format_.codes)
         form = dot.add, dot.run, dot.centre > 0, codes.parts, codes.offset is not None
-        unpack, add_stretch = _code_unpacker(format_), _code_multiplier(*form)
-    else:
-        unpack, add_stretch = _float_unpacker(format_), _add_floats
-    unit_words, unit_groups, fetch_ahead = (
-        format_.unit_words,
-        format_.unit_groups,
-        prefetcher(format_),
-    )
-    group_vectors = (_ROUNDED_VECTORS if rounds else GROUP) * _PANEL_TILES
-    stretch_units = (16 if rounds and not VNNI else 8) // unit_groups
-    one_stretch = local_array(WordVec, stretch_units * unit_groups * group_vectors)
-    set_words = _SET * record_words(rounds)
-    each_group = unroll if rounds else range  # unrolled, floats would take seconds to compile
+        add_stretch = _code_multiplier(*form)
+    unit_groups, set_words = format_.unit_groups, _SET * record_words(rounds)
+    stretch_groups = 16 if rounds and not VNNI else 8  # up to 32 KB
+    stretch_units = stretch_groups // unit_groups
+    one_stretch = local_array(WordVec, stretch_groups * _GROUP_VECTORS[rounds])
 
     @CpuKernel
     def multiply(
@@ -194,39 +210,21 @@ def multiplier(format_: Any, rounds: bool) -> CpuKernel:
         """out: [tokens, rows]. A task owns a panel for `task_tokens` tokens; a lane owns a row."""
         panels = (tiles.rows + _PANEL_ROWS - 1) // _PANEL_ROWS
         first_row, first_token = task % panels * _PANEL_ROWS, task // panels * task_tokens
-        tokens, last_tile = (
-            min(records.tokens - first_token, task_tokens),
-            tiles.rows - 1 & -TILE_ROWS,
-        )
+        tokens = min(records.tokens - first_token, task_tokens)
         unpacked, sums = one_stretch(), _task_sums()
-        for at in range((tokens + _SET - 1 & -_SET) * _PANEL_TILES):
+        for at in span(0, (tokens + _SET - 1 & -_SET) * _PANEL_TILES, 1):
+            row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
+            fetch_results(row, tiles.rows, out, token)
             sums[at] = splat(FloatVec, 0)
         for first_unit in range(0, tiles.units, stretch_units):
             units = min(tiles.units - first_unit, stretch_units)
-            for at in span(0, units * _PANEL_TILES, 1):
-                unit, tile = at // _PANEL_TILES, at % _PANEL_TILES
-                row = min(first_row + tile * TILE_ROWS, last_tile)
-                words = (
-                    cast(tiles.words + row * tiles.units * unit_words, WordVec)
-                    + (first_unit + unit) * unit_words
-                )
-                for group in each_group(unit_groups):
-                    fetch_ahead(words, group)
-                    unpack(
-                        words,
-                        group,
-                        unpacked + ((unit * unit_groups + group) * group_vectors + tile),
-                    )
+            unpack_stretch(tiles, first_row, first_unit, units, unpacked)
             for token in span(0, tokens, _SET):
                 inputs = record_of(records, first_token + token, first_unit * unit_groups)
-                ahead = (
-                    records.groups * set_words
-                    if token + _SET < tokens
-                    else (stretch_units * unit_groups - token // _SET * records.groups) * set_words
-                )
-                add_stretch(
-                    unpacked, units * unit_groups, inputs, ahead, sums + token * _PANEL_TILES
-                )
+                to_next_stretch = stretch_groups - token // _SET * records.groups
+                ahead = (records.groups if token + _SET < tokens else to_next_stretch) * set_words
+                own = sums + token * _PANEL_TILES
+                add_stretch(unpacked, units * unit_groups, inputs, ahead, own)
         for at in span(0, tokens * _PANEL_TILES, 1):
             row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
             write_tile(sums + at, row, tiles.rows, bias, out, token)

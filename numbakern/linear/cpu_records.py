@@ -1,5 +1,6 @@
 """Activations to records, and sums to results, on the CPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.cpu_tiles import TILE_ROWS
@@ -17,11 +18,13 @@ from numbakern.runtime.cpu.byte_dot import starting_sum
 from numbakern.runtime.cpu.floats import ROUNDING_BIAS
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import (
-    FloatVec,
+    IntVec,
     Vec,
     largest,
     load,
+    prefetch_far,
     resize,
+    select,
     splat,
     store,
     total,
@@ -33,6 +36,7 @@ from numbakern.runtime.language import (
     address_of,
     cast,
     f32,
+    float_to_half,
     half_to_float,
     helper,
     i8,
@@ -47,6 +51,7 @@ from numbakern.runtime.operands import (
     FLOAT16_CODE,
     FLOAT32_CODE,
     Floats,
+    nearest_bfloat16,
     read_float,
     read_float_or_zero,
     write_float,
@@ -59,12 +64,20 @@ _HalfGroupCodes = Vec(i8, GROUP // 2)
 _one_group = local_array(f32, GROUP)
 
 
-@helper
-def _load_group(x: Floats, start: i64) -> Lanes:
-    if x.code == FLOAT32_CODE:
-        return load(_GroupFloats, cast(x.data, f32) + start)
-    bits = resize(i32, load(_GroupHalves, cast(x.data, u16) + start))
-    return half_to_float(bits) if x.code == FLOAT16_CODE else word_to_float(bits << 16)
+def _float_loader(lanes: int) -> Callable[..., Any]:
+    singles, halves = Vec(f32, lanes), Vec(u16, lanes)
+
+    @helper
+    def load_floats(source: Floats, start: i64) -> Lanes:
+        if source.code == FLOAT32_CODE:
+            return load(singles, cast(source.data, f32) + start)
+        bits = resize(i32, load(halves, cast(source.data, u16) + start))
+        return half_to_float(bits) if source.code == FLOAT16_CODE else word_to_float(bits << 16)
+
+    return load_floats
+
+
+_load_group, _load_tile = _float_loader(GROUP), _float_loader(TILE_ROWS)
 
 
 @CpuKernel
@@ -112,10 +125,23 @@ def write_tile(
     sums: Pointer[Any], first_row: i64, rows: i64, bias: Floats, out: Floats, token: i64
 ) -> None:
     """out: [tokens, rows]. `sums` points to a vector with a tile's results for one token."""
-    has_bias = address_of(bias.data) != 0
-    if out.code == FLOAT32_CODE and first_row + TILE_ROWS <= rows and not has_bias:
-        store(cast(out.data, f32) + (token * rows + first_row), load(FloatVec, sums))
+    start = token * rows + first_row
+    if first_row + TILE_ROWS > rows:
+        for lane in range(rows - first_row):
+            shift = read_float_or_zero(bias, first_row + lane)
+            write_float(out, start + lane, cast(sums, f32)[lane] + shift)
         return
-    for row in range(first_row, min(first_row + TILE_ROWS, rows)):
-        shift = read_float_or_zero(bias, row)
-        write_float(out, token * rows + row, cast(sums, f32)[row - first_row] + shift)
+    results = sums[0] + _load_tile(bias, first_row) if address_of(bias.data) else sums[0]
+    if out.code == FLOAT32_CODE:
+        store(cast(out.data, f32) + start, results)
+    elif out.code == FLOAT16_CODE:
+        store(cast(out.data, u16) + start, resize(u16, float_to_half(results)))
+    else:
+        nearest = select(results == results, nearest_bfloat16(view(IntVec, results)), 0x7FC0)
+        store(cast(out.data, u16) + start, resize(u16, nearest))
+
+
+@helper
+def fetch_results(first_row: i64, rows: i64, out: Floats, token: i64) -> None:
+    """Ask for the line that `write_tile` will write, which is a whole row from the last token's."""
+    prefetch_far(out.data + (token * rows + first_row) * (4 if out.code == FLOAT32_CODE else 2))

@@ -10,7 +10,7 @@ from numbakern.linear.ggml_types import FORMATS
 from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
 from numbakern.runtime.cpu.features import LANES
 from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.cpu.simd import LINE, prefetch
+from numbakern.runtime.cpu.simd import LINE, prefetch_far
 from numbakern.runtime.kernel import variants
 from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, local_array, u8, u32
 from numbakern.runtime.operands import Floats, Integers, read_index, write_float
@@ -20,23 +20,21 @@ from numbakern.runtime.unrolling import unroll
 TILE_ROWS = LANES
 _locate = word_locator(TILE_ROWS, piece=1)
 _NAN = float("nan")
-#: The least distance to prefetch ahead, in bytes. It is also a unit at least, or the lines would
-#: be needed before other tiles have had their turns.
-_AHEAD = 1024
+#: The distance to prefetch ahead, in bytes. It is over a unit, whose words are read out of order.
+_AHEAD = 4096
 
 
 @functools.cache
-def prefetcher(format_: Format) -> Callable[..., Any]:
-    """Make ``fetch_ahead(unit, group)``. A whole unit's lines in one burst would stall the core."""
-    lines, groups = -(-4 * format_.unit_words * TILE_ROWS // LINE), format_.unit_groups
-    ahead = max(_AHEAD, lines * LINE)
+def prefetcher(format_: Format, steps: int) -> Callable[..., Any]:
+    """Make ``fetch_ahead(unit, step)``. A whole unit's lines in one burst would stall the core."""
+    lines = -(-4 * format_.unit_words * TILE_ROWS // LINE)
 
     @helper
-    def fetch_ahead(unit: Pointer[Any], group: i64) -> None:
-        for step in unroll(-(-lines // groups)):
-            line = group * lines // groups + step
-            if line < (group + 1) * lines // groups:
-                prefetch(cast(unit, u8) + (ahead + line * LINE))
+    def fetch_ahead(unit: Pointer[Any], step: i64) -> None:
+        for in_step in unroll(-(-lines // steps)):
+            line = step * lines // steps + in_step
+            if line < (step + 1) * lines // steps:
+                prefetch_far(cast(unit, u8) + (_AHEAD + line * LINE))
 
     return fetch_ahead
 
@@ -61,12 +59,8 @@ def move_tiles(place: Place, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> 
 
 @variants(FORMATS)
 def decoder(format_: Format) -> CpuKernel:
-    weights, unit_words, unit_weights = (
-        weight_reader(format_),
-        format_.unit_words,
-        format_.unit_weights,
-    )
-    one_unit = local_array(u32, unit_words)
+    unit_words, unit_weights = format_.unit_words, format_.unit_weights
+    weights, one_unit = weight_reader(format_), local_array(u32, unit_words)
 
     @CpuKernel
     def decode(output: i64, tiles: Tiles, rows: Integers, out: Floats) -> None:

@@ -32,7 +32,7 @@ from numbakern.runtime.place import Place
 from numbakern.runtime.unrolling import unroll
 
 #: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
-_STREAMS = 4
+_STREAMS = 2
 _TASK_BYTES = 256 << 10
 _for_each_stream = local_array(FloatVec, _STREAMS)
 
@@ -44,20 +44,13 @@ def _dot_for(codes: Any) -> Any:
 def _rounded_adder(format_: Any) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, total)``, for rounded records."""
     described, decoder, dot = format_.codes, decoder_of(format_), _dot_for(format_.codes)
-    codes, give_signs, scale, offset = (
-        decoder.codes,
-        decoder.give_signs,
-        decoder.scale,
-        decoder.offset,
-    )
+    codes, give_signs = decoder.codes, decoder.give_signs
+    scale, offset, has_offset = decoder.scale, decoder.offset, described.offset is not None
     part_scale, part_offset, parts = described.part_scale, described.part_offset, described.parts
     prepare, add, run, centre = dot.prepare, dot.add, dot.run, dot.centre
-    blocks, block_groups, part_quads = (
-        format_.unit_blocks,
-        format_.block_groups,
-        GROUP_QUADS // parts,
-    )
-    has_offset, fetch_ahead = described.offset is not None, prefetcher(format_)
+    blocks, block_groups = format_.unit_blocks, format_.block_groups
+    part_quads = GROUP_QUADS // parts
+    fetch_ahead = prefetcher(format_, format_.unit_weights // QUAD)
     for_each_part = local_array(WordVec, block_groups * parts)
 
     @helper
@@ -70,6 +63,7 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
             for step in unroll(part_quads):
                 at = part * part_quads + step
                 number = group * GROUP_QUADS + at
+                fetch_ahead(unit, number)
                 inputs = give_signs(unit, number, splat(WordVec, record[at]))
                 partial = add(partial, prepare(codes(unit, number)), inputs)
                 if step % run == run - 1:
@@ -92,7 +86,6 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
             factors[part] = splat(WordVec, part_scale(unit, first * parts + part))
         scaled = splat(FloatVec, -0.0)
         for group in unroll(block_groups):
-            fetch_ahead(unit, first + group)
             codes_record = inputs + (first + group) * ROUNDED_WORDS
             products = group_products(unit, first + group, codes_record, factors + group * parts)
             scaled = fma(to_float(products), cast(codes_record, f32)[SCALE], scaled)
@@ -110,15 +103,17 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
 
 def _plain_adder(format_: Format) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, total)``, for records of floats."""
-    weights, fetch_ahead = weight_reader(format_), prefetcher(format_)
+    weights, fetch_ahead = weight_reader(format_), prefetcher(format_, GROUP_QUADS)
 
     @helper
     def add_unit(unit: Pointer[Any], inputs: Pointer[u32], total: Lanes) -> Lanes:
-        fetch_ahead(unit, 0)
         even = odd = splat(FloatVec, -0.0)  # short sums keep the rounding error down
         for number in unroll(GROUP // QUAD):
+            fetch_ahead(unit, number)
             (a, b, c, d), x = weights(unit, number), cast(inputs, f32) + number * QUAD
             even, odd = fma(c, x[2], fma(a, x[0], even)), fma(d, x[3], fma(b, x[1], odd))
+            finish(even)  # lines that are read in order are fetched sooner
+            finish(odd)
         return total + (even + odd)
 
     return add_unit

@@ -176,11 +176,8 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
         tokens = i32(records.tokens - first_token if row < tiles.rows else 0)
         first = (slice_ * records.tokens + first_token) * tiles.rows + row
         for eight in unroll(set_size // COLUMNS):
-            own, start, left = (
-                sums + eight * 4 * BANDS,
-                first + eight * COLUMNS * tiles.rows,
-                i32(tokens - eight * COLUMNS),
-            )
+            own, start = sums + eight * 4 * BANDS, first + eight * COLUMNS * tiles.rows
+            left = i32(tokens - eight * COLUMNS)
             _write_eight_tokens(own, cast(weights, f32), out, start, tiles.rows, left, shift)
 
     return multiply

@@ -161,10 +161,8 @@ def address_of(pointer: Any) -> Typed:
 
 def constant_words(builder: Any, words: Sequence[int], space: int = 0) -> Any:
     """Emit a pointer to `words`, which are kept with the code in the address space `space`."""
-    name, kind = (
-        f"numbakern_words_{abs(hash(tuple(words)))}",
-        ir.ArrayType(ir.IntType(32), len(words)),
-    )
+    name = f"numbakern_words_{abs(hash(tuple(words)))}"
+    kind = ir.ArrayType(ir.IntType(32), len(words))
     variable = builder.module.globals.get(name)
     if variable is None:
         variable = ir.GlobalVariable(builder.module, kind, name, space)

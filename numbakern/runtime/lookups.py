@@ -29,6 +29,7 @@ def nibble_table(values: Sequence[int]) -> Callable[..., Any]:
 class WordTable:
     """`entries` entries of `width` words, one or two. `load` gives their bytes, when compiling.
 
+    `entries` is a power of two, and the bytes take at most 16 different values.
     ``read(entry, word)`` gives a word. On a GPU, the whole block must first call ``stage()``.
     """
 

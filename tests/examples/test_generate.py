@@ -65,6 +65,17 @@ def test_a_gguf_file_is_the_same_model_as_its_folder(device, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("qtype", "columns", "stored"),
+    [("q4_k", 512, "q4_k"), ("q4_k", 576, "q5_0"), ("q4_k", 100, "f16"), ("f32", 100, "f32")],
+)
+def test_rows_that_are_not_whole_blocks_fall_back(tmp_path, monkeypatch, qtype, columns, stored):
+    monkeypatch.setattr(tiny_llama, "HIDDEN", columns)
+    model, _ = checkpoints.load(str(tiny_llama.write_folder(tmp_path)), qtype)
+    assert model.weights["blk.0.ffn_down.weight"].qtype == stored
+    assert model.weights["blk.0.ffn_up.weight"].qtype == qtype
+
+
 def test_a_sentence_piece_vocabulary():
     pieces = ["<s>", "</s>", "<0xC3>", "<0xA9>", "\u2581", "a", "b", "c", "bc", "ab", "\u2581a"]
     metadata = {

@@ -143,15 +143,19 @@ def store(pointer: Any, vec: Any) -> Typed:
     return types.none(pointer, vec), emit
 
 
-@primitive
-def prefetch(pointer: Any) -> Typed:
-    """Ask for a cache line. An address outside the array is harmless."""
-
+def _prefetcher(locality: int) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         line = builder.bitcast(args[0], ir.IntType(8).as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, _I32(0), _I32(3), _I32(1)])
+        options = _I32(0), _I32(locality), _I32(1)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [line, *options])
 
-    return types.none(pointer), emit
+    return primitive(lambda pointer: (types.none(pointer), emit))
+
+
+#: Ask for a cache line. An address outside the array is harmless.
+prefetch = _prefetcher(3)
+#: The same, but only as far as the L2 cache, which can wait for more lines at once.
+prefetch_far = _prefetcher(2)
 
 
 @primitive
