@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import argparse
-import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bench.reports import Results, main
 from tests.linear.reference import QTYPES, QUANTIZED
 
-#: A result, by its case and batch.
-Results = dict[tuple[str, int], dict[str, Any]]
 #: The quantized types that have recorded GPU times, and over which means are taken.
 RECORDED = ("q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "iq3_s", "iq2_xxs")
 GROUPS = {
@@ -94,21 +91,5 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     figure.savefig(file, dpi=90)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.linear_report", description=__doc__)
-    parser.add_argument("json", type=argparse.FileType(encoding="utf-8"), help="the results")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last device's here")
-    options = parser.parse_args()
-    report = json.load(options.json)
-    if not any(result["family"] == "linear" for result in report["results"]):
-        parser.error(f"{options.json.name} has no linear results")
-    for device, hardware in report["hardware"].items():
-        mine = (r for r in report["results"] if (r["family"], r["device"]) == ("linear", device))
-        results = {(result["case"], result["batch"]): result for result in mine}
-        print(f"{hardware['name']}\n\n{summary(results)}\n\n{table(results)}\n")
-    if options.plot:
-        plot(results, f"{hardware['name']} ({hardware['code_path']})", options.plot)
-
-
 if __name__ == "__main__":
-    main()
+    main("linear", lambda results: f"{summary(results)}\n\n{table(results)}", plot)

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import argparse
-import json
 import re
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-#: A result, by its case and batch.
-Results = dict[tuple[str, int], dict[str, Any]]
+from bench.reports import Results, main
+
 #: Each kind of work, with the cases that it covers.
 GROUPS = {
     "Unfiltered": r"from_(probs|logits)",
@@ -103,19 +100,5 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     figure.savefig(file, dpi=90)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.sampling_report", description=__doc__)
-    parser.add_argument("json", type=argparse.FileType(encoding="utf-8"), help="the results")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last device's here")
-    options = parser.parse_args()
-    report = json.load(options.json)
-    for device, hardware in report["hardware"].items():
-        mine = (r for r in report["results"] if (r["family"], r["device"]) == ("sampling", device))
-        results = {(result["case"], result["batch"]): result for result in mine}
-        print(f"{hardware['name']}\n\n{summary(results)}\n")
-    if options.plot:
-        plot(results, hardware["name"], options.plot)
-
-
 if __name__ == "__main__":
-    main()
+    main("sampling", summary, plot)

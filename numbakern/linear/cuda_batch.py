@@ -70,9 +70,8 @@ def _input_copier(step: Step, set_size: int, words: int) -> Callable[..., Any]:
         for turn in unroll(-(-count // (4 * _ROWS))):
             word = u32(4 * (turn * _ROWS + thread_number()))
             if word < count:
-                start_copy(
-                    shared + u32(word + word // u32(words) * (stride - words)), records + word
-                )
+                padding = word // u32(words) * (stride - words)
+                start_copy(shared + u32(word + padding), records + word)
 
     return copy_inputs
 
@@ -89,10 +88,9 @@ def _write_eight_tokens(
 ) -> None:
     """A warp trades its sums through `staged`, so that each lane writes its own row."""
     lane = lane_number()
+    own = staged + (2 * (lane & 3) * _RESULT_STRIDE + (lane >> 2))
     for at in unroll(4 * BANDS):
-        staged[(2 * (lane & 3) + (at & 1)) * _RESULT_STRIDE + (lane >> 2) + (at >> 1) * 8] = sums[
-            at
-        ]
+        own[(at & 1) * _RESULT_STRIDE + (at >> 1) * 8] = sums[at]
     sync_warp()
     for token in span(0, min(tokens, COLUMNS), 1):
         write_float(out, first + token * rows, staged[token * _RESULT_STRIDE + lane] + shift)
@@ -130,16 +128,17 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
         row, unit, steps = i32(thread_number() & TILE_ROWS - 1), one_unit(), i32(units * unit_steps)
         copy_inputs(all_inputs(), records)
         load_unit(source, row, unit)
+        turn = i32(1)  # a bit for each step of a unit: LLVM would make a counter a register index
         for number in span(0, steps, 1):
-            for in_unit in unroll(unit_steps):  # registers need constant indices
-                if number & unit_steps - 1 == in_unit:
+            for in_unit in unroll(unit_steps):
+                if unit_steps == 1 or turn & 1 << in_unit:
                     for group in unroll(groups):
                         record = weights + (group * warp_words + lane_number() * stride)
                         unpack(unit, in_unit * groups + group, record)
-                    sync_warp()  # or the compiler merges like branches, and the indices with them
             finish_copies()
             sync_block()
             following, records = i32(number + 1), records + step_words
+            turn = i32(2 * turn if following & unit_steps - 1 else 1)
             if following < steps:
                 copy_inputs(all_inputs() + (following & 1) * groups * set_words, records)
                 if following & unit_steps - 1 == 0:
@@ -156,8 +155,8 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
     def multiply(tiles: Tiles, records: Records, cut: Cut, bias: Floats, out: Floats) -> None:
         """out: [slices, tokens, rows]. A block owns `_ROWS` rows of one slice, for one set."""
         job, token_set = u32(u32(block_number()) // cut.sets), u32(block_number()) % cut.sets
-        band, slice_ = job // cut.slices, i64(job % cut.slices)
-        row, first_token = i64(band) * _ROWS + thread_number(), i64(token_set) * set_size
+        panel, slice_ = job // cut.slices, i64(job % cut.slices)
+        row, first_token = i64(panel) * _ROWS + thread_number(), i64(token_set) * set_size
         first_unit = slice_ * cut.slice_units
         units = i32(min(tiles.units - first_unit, cut.slice_units))
         tile = min(row, tiles.rows - 1) // TILE_ROWS
