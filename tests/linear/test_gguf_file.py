@@ -1,3 +1,4 @@
+import contextlib
 import re
 import struct
 import sys
@@ -6,6 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.linear import reference
@@ -104,6 +107,25 @@ def test_a_damaged_header_is_refused(path, change, cause):
     overwrite(path, *change)
     with pytest.raises(ValueError, match=cause):
         nk.load_gguf(path)
+
+
+@settings(max_examples=300)
+@given(damage=st.dictionaries(st.integers(0, 1500), st.integers(0, 255), max_size=4))
+def test_any_damage_gives_tensors_or_a_value_error(tmp_path_factory, damage):
+    path = write_model(tmp_path_factory.mktemp("damaged") / "model.gguf")
+    whole = bytearray(path.read_bytes())
+    for at, byte in damage.items():
+        whole[at] = byte
+    path.write_bytes(whole)
+    try:
+        model = nk.load_gguf(path)
+    except ValueError as error:
+        assert str(path) in str(error)
+        return
+    for name in model:
+        with contextlib.suppress(ValueError):
+            tensors = model[name] if isinstance(model[name], tuple) else [model[name]]
+            assert sum(tensor.nbytes for tensor in tensors) < len(whole)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
