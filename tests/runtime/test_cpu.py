@@ -122,11 +122,11 @@ def test_each_x86_form_compiles_to_its_dot_instruction(processor, instructions, 
     printed = run_code(
         """
         import numba
-        from numbakern.linear.cpu_product import multiplier
-        from numbakern.linear.types_k import Q4_K
+        from numbakern.linear.cpu_vector import multiplier
+        from numbakern.linear.types_iq import IQ3_S
         from numbakern.runtime.cpu.features import FORM
 
-        kernel = multiplier(Q4_K, True, 1)
+        kernel = multiplier(IQ3_S)
         compiled = numba.njit(kernel.parameters, no_cpython_wrapper=True)(kernel.function)
         assembly = compiled.inspect_asm(kernel.parameters)
         print(FORM, *(name for name in ("vpmaddubsw", "vpdpbusd") if name in assembly))
