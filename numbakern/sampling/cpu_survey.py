@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.runtime.cpu.features import FUSES
 from numbakern.runtime.cpu.signals import signal, wait_for_signals
 from numbakern.runtime.cpu.simd import largest, load, splat, store, total
 from numbakern.runtime.language import (
@@ -38,7 +39,8 @@ def surveyor(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     @helper
     def mass_of(row: Row, strip: i64, source: Pointer[f32], count: i64, peak: f32) -> f32:
         top, sums = peak * row.sharpness, splat(Values, 0)
-        if not adds_values and abs(top) < f32(2**22):
+        # Unfused, the product would be rounded at the size of `top`, and not of the difference.
+        if FUSES and not adds_values and abs(top) < f32(2**22):
             for at in span(0, count, LINE):
                 fetch(row, strip * STRIP + at)
                 sums += exp2(fma(load(Values, source + at), row.sharpness, -top))

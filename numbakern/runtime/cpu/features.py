@@ -1,6 +1,7 @@
 """Which form of the SIMD layer this process uses."""
 
 import os
+import platform
 
 import llvmlite.binding
 import numba
@@ -31,6 +32,8 @@ def _choose_form() -> str:
 
 FORM = _choose_form()
 VNNI, X86 = FORM == "avx512-vnni", FORM != "portable"
+#: Whether `fma` is certain to round only once.
+FUSES = X86 or platform.machine().lower() in ("arm64", "aarch64")
 #: 32-bit lanes in a vector.
 LANES = 16 if VNNI else 8
 #: Everything about the processor that compiled code depends on.
