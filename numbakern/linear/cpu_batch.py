@@ -59,6 +59,7 @@ _task_sums = local_array(FloatVec, _TASK_TOKENS * _PANEL_TILES)
 
 
 def _dot_for(codes: Any) -> ByteDot:
+    """Any signs are given to the codes, once for all tokens."""
     lowest = -codes.highest if codes.signs else codes.lowest
     return byte_dot(GROUP_QUADS // codes.parts, lowest, codes.highest, codes.centre)
 

@@ -7,9 +7,9 @@ the best of the integers near its floats.
 
 from typing import Any, NamedTuple
 
-from numbakern.runtime.cpu.floats import ROUNDING_BIAS
 from numbakern.runtime.cpu.simd import FloatVec, IntVec, select, splat, truncate, view
 from numbakern.runtime.language import (
+    ROUNDING_BIAS,
     Lanes,
     Pointer,
     at_least,

@@ -15,7 +15,6 @@ from numbakern.linear.records import (
     scale_for,
 )
 from numbakern.runtime.cpu.byte_dot import starting_sum
-from numbakern.runtime.cpu.floats import ROUNDING_BIAS
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import (
     IntVec,
@@ -31,6 +30,7 @@ from numbakern.runtime.cpu.simd import (
     view,
 )
 from numbakern.runtime.language import (
+    ROUNDING_BIAS,
     Lanes,
     Pointer,
     address_of,
@@ -59,7 +59,7 @@ from numbakern.runtime.operands import (
 from numbakern.runtime.place import Place
 from numbakern.runtime.unrolling import unroll
 
-_GroupFloats, _GroupInts, _GroupHalves = Vec(f32, GROUP), Vec(i32, GROUP), Vec(u16, GROUP)
+_GroupFloats, _GroupInts = Vec(f32, GROUP), Vec(i32, GROUP)
 _HalfGroupCodes = Vec(i8, GROUP // 2)
 _one_group = local_array(f32, GROUP)
 

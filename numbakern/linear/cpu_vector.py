@@ -38,6 +38,7 @@ _for_each_stream = local_array(FloatVec, _STREAMS)
 
 
 def _dot_for(codes: Any) -> Any:
+    """Any signs are given to the inputs, so that the codes stay unsigned."""
     return byte_dot(GROUP_QUADS // codes.parts, codes.lowest, codes.highest, codes.centre)
 
 

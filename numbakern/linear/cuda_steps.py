@@ -28,6 +28,7 @@ from numbakern.runtime.cuda.tensor_cores import (
     load_rows,
 )
 from numbakern.runtime.language import (
+    ROUNDING_BIAS,
     Pointer,
     f32,
     float_bits,
@@ -43,8 +44,8 @@ from numbakern.runtime.unrolling import span, unroll
 
 #: The products that cover a warp's rows.
 BANDS = WARP // ROWS
-#: An integer sum that starts at these bits is also a float: this one, plus the sum.
-_BIAS_BITS, _BIAS = 0x4B400000, 1.5 * 2**23
+#: An integer sum that starts at these bits is also a float: `ROUNDING_BIAS` plus the sum.
+_BIAS_BITS = 0x4B400000
 #: With four words between them, eight records of floats lie in different banks.
 _FLOAT_STRIDE = GROUP + 4
 
@@ -96,15 +97,15 @@ def _float_unpacker(format_: Format) -> Callable[..., Any]:
 
 @functools.cache
 def _code_adder(set_size: int, parts: int, has_offset: bool, is_huge: bool) -> Callable[..., Any]:
-    """A half times a byte times `_BIAS` is exact and finite. A scale that `is_huge` may not be."""
+    """The bias times a half times a byte is exact and finite. A scale that `is_huge` overflows."""
 
     @helper
     def add_product(total: f32, biased: i32, part: i64, of_row: Any, of_token: Any) -> f32:
         scale, offset = word_to_float(of_row[2 * part]), word_to_float(of_row[2 * part + 1])
         if is_huge:
-            scaled = (word_to_float(biased) - f32(_BIAS)) * scale
+            scaled = (word_to_float(biased) - f32(ROUNDING_BIAS)) * scale
         else:
-            scaled = fma(word_to_float(biased), scale, scale * f32(-_BIAS))
+            scaled = fma(word_to_float(biased), scale, scale * f32(-ROUNDING_BIAS))
         total = fma(scaled, word_to_float(of_token[0]), total)
         return fma(offset, word_to_float(of_token[1 + part]), total) if has_offset else total
 

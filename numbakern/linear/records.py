@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
 class Records(NamedTuple):
     words: Pointer[u32]
     tokens: i64
-    groups: i64  # in a token, padded to what the kernel takes at a time
+    groups: i64  # in a token, padded to whole units
     recipe: Recipe
 
 

@@ -246,6 +246,8 @@ def _atomic(operation: str) -> Any:
 #: ``atomic_add(pointer, value)`` and its kin return what was there. They order no other access.
 atomic_add, atomic_or, atomic_unsigned_min = _atomic("add"), _atomic("or"), _atomic("umin")
 
+#: Adding this to a small float leaves its nearest integer in the low bits of the sum.
+ROUNDING_BIAS = 1.5 * 2**23
 #: An int32 as a float32.
 to_float = per_device("to_float", 1)
 #: The low 16 bits of a word, read as an IEEE half.

@@ -11,11 +11,9 @@ from numba import types
 from numbakern.runtime import language
 from numbakern.runtime.cpu.features import X86
 from numbakern.runtime.cpu.simd import Vec, broadcast, pick_lanes
-from numbakern.runtime.language import Typed, call_llvm, f32, i32
+from numbakern.runtime.language import ROUNDING_BIAS, Typed, call_llvm, f32, i32
 
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
-#: Adding this to a small float leaves its nearest integer in the low bits of the sum.
-ROUNDING_BIAS = 1.5 * 2**23
 #: ``1 + x * polynomial`` is a minimax fit of ``2**x`` on [-0.5, 0.5]. Highest power first.
 _EXP2_TERMS = (1.32647272e-3, 9.67151281e-3, 5.55073374e-2, 0.240222421, 0.693146978)
 
