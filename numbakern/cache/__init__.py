@@ -1,6 +1,24 @@
-"""Embedding tables, and a cache that serves pooled lookups from them."""
+"""Embedding tables, a cache that serves pooled lookups from them, and FBGEMM's cache ops."""
 
+from numbakern.cache.api_fbgemm import (
+    get_unique_indices,
+    lfu_cache_populate_byte,
+    linearize_cache_indices,
+    lru_cache_populate_byte,
+    lxu_cache_lookup,
+)
 from numbakern.cache.embedding_cache import CacheStats, EmbeddingCache
+from numbakern.cache.pinned import pinned_empty
 from numbakern.cache.table import EmbeddingTable
 
-__all__ = ["CacheStats", "EmbeddingCache", "EmbeddingTable"]
+__all__ = [
+    "CacheStats",
+    "EmbeddingCache",
+    "EmbeddingTable",
+    "get_unique_indices",
+    "lfu_cache_populate_byte",
+    "linearize_cache_indices",
+    "lru_cache_populate_byte",
+    "lxu_cache_lookup",
+    "pinned_empty",
+]

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.cache.requests import BITS, DIM, ROW_BYTES, Pooling, Request, open_bag, row_at
+from numbakern.cache.requests import BITS, DIM, ROW_BYTES, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.cache.sets import State
 from numbakern.runtime.cpu.features import LANES
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import (
@@ -136,7 +135,6 @@ _add_int8, _add_int4, _add_int2 = (_bunch_adder(*_code_terms(bits)) for bits in 
 
 @helper
 def _gather(
-    state: State,
     request: Request,
     pooling: Pooling,
     feature: Pointer[i64],
@@ -147,19 +145,16 @@ def _gather(
     """Fill `empty` with these positions' rows, and prefetch later ones."""
     addresses, weights, size = empty
     for position in range(first, end):
-        # A row of the next feature gets a wrong address here, which a prefetch forgives.
-        later = row_at(state, request, feature, min(position + _AHEAD, request.positions - 1))
-        prefetch_bytes(later, feature[ROW_BYTES])
-        addresses[size] = address_of(row_at(state, request, feature, position))
+        later = request.addresses[min(position + _AHEAD, request.positions - 1)]
+        prefetch_bytes(cast(later, u8), feature[ROW_BYTES])
+        addresses[size] = request.addresses[position]
         weights[size] = pooling.weights[position] if address_of(pooling.weights) else f32(1)
         size += addresses[size] != 0
     return _Bunch(addresses, weights, size)
 
 
 @CpuKernel
-def pool_bags(
-    task: i64, state: State, request: Request, pooling: Pooling, bags: i64, task_bags: i64
-) -> None:
+def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bags: i64) -> None:
     """A task owns `task_bags` bags, and their parts of the result."""
     sums, empty = _sums(), _Bunch(_addresses(), _weights(), 0)
     for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
@@ -170,7 +165,7 @@ def pool_bags(
                 sums[at] = f32(0)
             for position in range(first, end, _BUNCH):
                 bunch = _gather(
-                    state, request, pooling, feature, position, min(position + _BUNCH, end), empty
+                    request, pooling, feature, position, min(position + _BUNCH, end), empty
                 )
                 if feature[BITS] == 8:
                     _add_int8(bunch, sums, column, width)
@@ -186,9 +181,7 @@ def pool_bags(
                 write_float(pooling.out, start + column + at, sums[at] * factor)
 
 
-def pool(
-    place: Place, state: State, request: Request, pooling: Pooling, bags: int, widest: int
-) -> None:
+def pool(place: Place, request: Request, pooling: Pooling, bags: int, widest: int) -> None:
     task_bags = max(_TASK_ROWS * bags // (request.positions + bags), 1)
     nanoseconds = (request.positions + bags) * (10 + widest / 8)
-    pool_bags.launch(-(-bags // task_bags), nanoseconds, state, request, pooling, bags, task_bags)
+    pool_bags.launch(-(-bags // task_bags), nanoseconds, request, pooling, bags, task_bags)

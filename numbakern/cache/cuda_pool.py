@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag, row_at
+from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.cache.sets import State
 from numbakern.runtime.cuda.collectives import from_lane, lane_number, warp_sum
 from numbakern.runtime.cuda.kernel import cuda_kernel
 from numbakern.runtime.cuda.ptx import (
@@ -110,7 +109,7 @@ _add_fp32, _add_fp16, _add_int8, _add_int4, _add_int2 = map(_rows_adder, (32, 16
 
 
 @cuda_kernel(_THREADS, 8)
-def pool_bags(state: State, request: Request, pooling: Pooling, bags: i64) -> None:
+def pool_bags(request: Request, pooling: Pooling, bags: i64) -> None:
     """A warp owns a bag. A lane owns four columns, and a *team* of lanes spans a row.
 
     Narrow rows make several teams, whose sums are added at the end.
@@ -132,7 +131,7 @@ def pool_bags(state: State, request: Request, pooling: Pooling, bags: i64) -> No
         for position in range(first, end, WARP):
             count, address, weight = i32(min(end - position, WARP)), 0, f32(1)
             if lane < count:
-                address = address_of(row_at(state, request, feature, position + lane))
+                address = request.addresses[position + lane]
                 if address_of(pooling.weights):
                     weight = pooling.weights[position + lane]
             if bits == 8:
@@ -151,7 +150,5 @@ def pool_bags(state: State, request: Request, pooling: Pooling, bags: i64) -> No
                 write_float(pooling.out, start + column, total * factor)
 
 
-def pool(
-    place: Any, state: State, request: Request, pooling: Pooling, bags: int, widest: int
-) -> None:
-    pool_bags.launch(place, -(-bags * WARP // _THREADS), state, request, pooling, bags)
+def pool(place: Any, request: Request, pooling: Pooling, bags: int, widest: int) -> None:
+    pool_bags.launch(place, -(-bags * WARP // _THREADS), request, pooling, bags)

@@ -7,20 +7,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from numbakern.cache import sets
+import numpy as np
+
+from numbakern.cache import misses, policies, sets
 from numbakern.cache.plan import check_list, make_plan
 from numbakern.cache.requests import MODES, NOWHERE, Pooling, Request
-from numbakern.cache.storage import BACKENDS, Storage
 from numbakern.cache.table import EmbeddingTable
+from numbakern.cache.updates import updated_storage, write_through
 from numbakern.runtime.array_kinds import is_torch
-from numbakern.runtime.checks import check_choice, check_ndim, check_shape, parse_dtype
-from numbakern.runtime.dispatch import place_named
-from numbakern.runtime.dtypes import FLOATS, INTEGERS, computed_as
+from numbakern.runtime.checks import (
+    check_choice,
+    check_integer,
+    check_ndim,
+    check_shape,
+    is_list,
+    parse_dtype,
+)
+from numbakern.runtime.cpu.place import HOST
+from numbakern.runtime.dispatch import Backends, place_named, place_of
+from numbakern.runtime.dtypes import FLOATS, INT64, INTEGERS, computed_as
 from numbakern.runtime.operands import ABSENT, floats, integers
 from numbakern.runtime.place import Array, Native, Output, Place
 
-#: Kernels keep positions and bags as int32.
-_MOST_ENTRIES = 2**31 - 1
+BACKENDS = Backends("numbakern.cache")
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ class EmbeddingCache:
     """Serves `tables`, which stay in host memory, through a cache of rows on `device`.
 
     Args:
-        policy: "lru" replaces the rows that were used longest ago.
+        policy: "lru" replaces the rows that were used longest ago, and "lfu" those used least
+            often of late.
         load_factor: The share of the cached tables' rows that the cache holds.
         capacity_bytes: Overrides `load_factor`, and bounds rows and metadata together.
         placement: "cache", or "device" for a table that lives whole there; or one for each table.
@@ -79,8 +89,11 @@ class EmbeddingCache:
             shapes, policy, load_factor, capacity_bytes, placement, feature_table_map
         )
         self._raises = check_choice("on_bad_input", on_bad_input, ("raise", "skip")) == "raise"
+        dims = [self._tables[number].dim for number in self._plan.feature_tables]
+        self._dims, self._columns, self._features = sorted(set(dims)), sum(dims), len(dims)
         with place_named(device) as place:
-            self._device, self._storage = place.device, Storage(place, self._plan, self._tables)
+            self._device = place.device
+            self._storage = updated_storage(place, self._plan, self._tables)
 
     @staticmethod
     def estimate_nbytes(
@@ -126,17 +139,14 @@ class EmbeddingCache:
         ``[len(indices), dim]`` and ignores `weights`.
         """
         mode, dtype = check_choice("mode", mode, MODES), parse_dtype("dtype", dtype, FLOATS)
-        dims = self._storage.dims
-        if mode == "none" and min(dims) != max(dims):
-            raise ValueError(
-                f"mode is 'none' with dims {sorted(set(dims))}; expected one dim for all"
-            )
+        if mode == "none" and len(self._dims) > 1:
+            raise ValueError(f"mode is 'none' with dims {self._dims}; expected one dim for all")
         with self._place(indices, offsets) as place:
             indices, offsets, batch = self._read_bags(place, indices, offsets)
             if weights is not None:
                 weights = place.small("weights", weights, FLOATS)
                 check_shape("weights", weights, indices.shape)
-            shape = (indices.size, dims[0]) if mode == "none" else (batch, sum(dims))
+            shape = (indices.size, self._dims[0]) if mode == "none" else (batch, self._columns)
             bags = indices.size if mode == "none" else offsets.size - 1
             output = Output(
                 place, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
@@ -144,11 +154,9 @@ class EmbeddingCache:
             factors = ABSENT if weights is None or mode == "none" else weights
             pooling = Pooling(factors, floats(output.target), shape[1], MODES.index(mode))
             with self._storage.turn(place):
-                request = self._admit(place, indices, offsets, batch, counts=True)
+                request, _staged = self._admit(place, indices, offsets, batch, counts=True)
                 if bags:
-                    BACKENDS[place].pool(
-                        place, self._storage.state, request, pooling, bags, max(dims)
-                    )
+                    BACKENDS[place].pool(place, request, pooling, bags, self._dims[-1])
             return output.deliver()
 
     def prefetch(self, indices: Array, offsets: Array) -> None:
@@ -158,10 +166,34 @@ class EmbeddingCache:
             with self._storage.turn(place):
                 self._admit(place, *bags, counts=False)
 
+    def update(self, table_number: int, rows: Array, values: Array) -> None:
+        """Set these rows of a table to the floats `values`, ``[len(rows), dim]``.
+
+        It writes `table.data`, and every copy in any cache of that table. Of a row that is named
+        twice, the last values stay. On a GPU, this waits for earlier calls.
+        """
+        number = check_integer("table_number", table_number, 0, len(self._tables) - 1)
+        table = self._tables[number]
+        if not table.data.flags.writeable:
+            raise ValueError(f"table {number} is read-only; expected writable data")
+        with self._place(rows, values) as place:
+            _refuse_capture(place, "update is called", "it before or after")
+        rows, values = _on_host("rows", rows, INTEGERS), _on_host("values", values, FLOATS)
+        check_ndim("rows", rows, 1)
+        check_shape("values", values, (len(rows), table.dim))
+        if (is_bad := (rows < 0) | (rows >= table.rows)).any():
+            raise IndexError(
+                f"rows[{is_bad.argmax()}] is {rows[is_bad.argmax()]}; expected a row of "
+                f"table {number}, which has {table.rows}"
+            )
+        data = EmbeddingTable.from_float(values, table.row_type, row_alignment=1).data
+        distinct, last = np.unique(rows[::-1].astype(INT64), return_index=True)
+        write_through(table, distinct, data[::-1][last])
+
     def stats(self) -> CacheStats:
         """The counts so far. On a GPU, this waits for earlier calls."""
         with place_named(self._device) as place, self._storage.turn(place):
-            counters = place.download(self._storage.state.counters).tolist()
+            counters = place.download(self._storage.counters).tolist()
         return CacheStats(
             *(counters[at] for at in (sets.HITS, sets.MISSES, sets.ROWS_FETCHED, sets.BAD_INPUTS))
         )
@@ -183,43 +215,56 @@ class EmbeddingCache:
         )
         for name, array in (("indices", indices), ("offsets", offsets)):
             check_ndim(name, array, 1)
-            if array.size > _MOST_ENTRIES:
+            if array.size > misses.MOST_POSITIONS:
                 raise ValueError(
-                    f"{name} has {array.size} entries; expected {_MOST_ENTRIES} at most"
+                    f"{name} has {array.size} entries; expected {misses.MOST_POSITIONS} at most"
                 )
-        batch, spare = divmod(offsets.size - 1, len(self._storage.dims))
+        batch, spare = divmod(offsets.size - 1, self._features)
         if spare or batch < 0:
             raise ValueError(
                 f"offsets has {offsets.size} entries; expected features * batch + 1, "
-                f"with {len(self._storage.dims)} features"
+                f"with {self._features} features"
             )
-        if self._raises and place.is_capturing():
-            raise ValueError(
-                "on_bad_input is 'raise' during graph capture; expected 'skip', which never waits"
-            )
+        if self._raises:
+            _refuse_capture(place, "on_bad_input is 'raise'", "'skip', which never waits")
+        if self._storage.staged:
+            _refuse_capture(place, "a table is memory-mapped", "tables that the GPU can read")
         return indices, offsets, batch
 
     def _admit(
         self, place: Place, indices: Native, offsets: Native, batch: int, counts: bool
-    ) -> Request:
-        backend, state, count = BACKENDS[place], self._storage.state, indices.size
-        starts, locations, *scratch = place.scratch(
-            8 * offsets.size, 4 * count, *backend.scratch_bytes(count)
+    ) -> tuple[Request, Any]:
+        """Find and fetch the rows. The second result holds some of them, if it is not None."""
+        backend, storage, count = BACKENDS[place], self._storage, indices.size
+        state, capacity = storage.state, count if self._plan.sets else 0
+        starts, addresses, memory = place.scratch(
+            8 * offsets.size, 8 * count, misses.scratch_bytes(capacity)
         )
-        features = self._storage.features
+        scratch, staged = misses.Scratch(memory, capacity), None
         request = Request(
-            features, integers(indices), starts, locations, count, len(features), batch
+            storage.features, integers(indices), starts, addresses, count, self._features, batch
         )
-        backend.begin(place, state, request, integers(offsets), counts and not self._raises)
+        backend.begin(
+            place, state, request, integers(offsets), scratch, counts and not self._raises
+        )
         if self._raises:
-            backend.check_indices(place, state, request, scratch)
+            backend.check_indices(place, state, request)
             self._raise_if_bad(place, indices, offsets, batch)
-        with self._storage.changing(place):
-            backend.admit(place, state, request, scratch, counts)
-        return request
+        backend.find(place, state, request, scratch, counts)
+        if missing := backend.most_misses(scratch):
+            misses.group.over_items(place, missing, 20, scratch, int(self._plan.policy == "lfu"))
+            if storage.staged:
+                staged = backend.stage(place, scratch, storage.staged, self._plan.slot_bytes)
+            try:
+                policies.admit.over_items(place, missing, 40, state, scratch)
+                backend.fetch(place, scratch, missing, state.slots, addresses)
+            except BaseException:  # there may be tags whose rows never came
+                storage.forget_rows(place)
+                raise
+        return request, staged
 
     def _raise_if_bad(self, place: Place, indices: Native, offsets: Native, batch: int) -> None:
-        counters = place.download(self._storage.state.counters)
+        counters = place.download(self._storage.counters)
         if (at := int(counters[sets.FIRST_BAD_OFFSET])) != NOWHERE:
             raise ValueError(
                 f"offsets[{at}] is {place.download(offsets)[at]}; expected offsets that "
@@ -232,3 +277,13 @@ class EmbeddingCache:
                 f"indices[{at}] is {place.download(indices)[at]}; expected -1 or a row of "
                 f"table {number}, which has {self._tables[number].rows}"
             )
+
+
+def _refuse_capture(place: Place, what: str, expected: str) -> None:
+    if place.is_capturing():
+        raise ValueError(f"{what} during graph capture; expected {expected}")
+
+
+def _on_host(name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.ndarray:
+    with HOST if is_list(value) else place_of(name, value) as place:
+        return place.download(place.small(name, value, dtypes))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numbakern.cache.misses import MOST_SETS, WAYS
 from numbakern.cache.row_types import ROW_ALIGNMENT, check_row_type, row_bytes
-from numbakern.cache.sets import METADATA_BYTES, MOST_SETS, MOST_TAGS, WAYS
+from numbakern.cache.sets import MOST_TAGS, SET_BYTES
 from numbakern.cache.table import LARGEST_DIM
 from numbakern.runtime.checks import check_choice, check_integer, check_real, is_list
 
@@ -19,13 +20,18 @@ class Plan:
     first_keys: list[int]
     #: For each feature, the table that it reads.
     feature_tables: list[int]
+    policy: str
     keys: int
     sets: int
     slot_bytes: int
 
     @property
     def nbytes(self) -> int:
-        return self.sets * WAYS * (self.slot_bytes + METADATA_BYTES)
+        return self.sets * _set_bytes(self.policy, self.slot_bytes)
+
+
+def _set_bytes(policy: str, slot_bytes: int) -> int:
+    return WAYS * slot_bytes + sum(SET_BYTES[policy].values())
 
 
 def check_list(name: str, value: Any, expected: str) -> Sequence[Any]:
@@ -92,7 +98,7 @@ def make_plan(
 ) -> Plan:
     """`shapes` has ``(rows, dim, row_type)`` for each table."""
     shapes = check_list("shapes", shapes, "(rows, dim, row_type)")
-    check_choice("policy", policy, ("lru",))
+    check_choice("policy", policy, SET_BYTES)
     first_keys, keys, slot_bytes = [], 0, 0
     for shape, word in zip(shapes, _placements(placement, len(shapes)), strict=True):
         if not isinstance(shape, (list, tuple)) or len(shape) != 3:
@@ -104,5 +110,6 @@ def make_plan(
         first_keys.append(keys if word == "cache" else -1)
         if word == "cache":
             keys, slot_bytes = keys + rows, max(slot_bytes, size)
-    sets = _count_sets(keys, WAYS * (slot_bytes + METADATA_BYTES), load_factor, capacity_bytes)
-    return Plan(first_keys, _feature_tables(feature_table_map, len(shapes)), keys, sets, slot_bytes)
+    sets = _count_sets(keys, _set_bytes(policy, slot_bytes), load_factor, capacity_bytes)
+    feature_tables = _feature_tables(feature_table_map, len(shapes))
+    return Plan(first_keys, feature_tables, policy, keys, sets, slot_bytes)

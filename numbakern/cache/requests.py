@@ -1,29 +1,22 @@
 """A request as the kernels see it, and the steps on it that both devices share.
 
-A *position* is a place in `indices`. Each position gets a *location*: its row's slot in the cache,
-or one of the negative values below.
+A *position* is a place in `indices`. Searching the cache gives each position its row's address,
+which is all that pooling needs.
 """
 
 from typing import NamedTuple
 
-from numbakern.cache.sets import State
-from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, u8
+from numbakern.runtime.language import Pointer, f32, helper, i32, i64
 from numbakern.runtime.operands import Floats, Integers, read_integer
 
-#: Read the row from its table, which lives on the device.
-RESIDENT = -1
-#: Not in the cache. If it is still so when pooling starts, read it from its table.
-MISSING = -2
-#: Contributes nothing: index -1.
-PRUNED = -3
-#: Contributes nothing, and is counted.
-BAD = -4
+#: What an index turns out to be. The first two have a row. A resident table is whole on the device.
+CACHED, RESIDENT, PRUNED, BAD = range(4)
 
 #: A feature is a row of int64 with these fields. `FIRST_KEY` is -1 for a resident table.
 FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, BITS, COLUMN, FIELDS = range(9)
 
 MODES = ("sum", "mean", "none")
-MEAN, NONE = MODES.index("mean"), MODES.index("none")
+MEAN, UNPOOLED = MODES.index("mean"), MODES.index("none")
 #: `FIRST_BAD_OFFSET` and `FIRST_BAD_INDEX` when there is none.
 NOWHERE = 2**62
 
@@ -32,7 +25,7 @@ class Request(NamedTuple):
     features: Pointer[i64]  # [feature_count, FIELDS]
     indices: Integers  # [positions]
     starts: Pointer[i64]  # [feature_count * batch + 1] the offsets, repaired
-    locations: Pointer[i32]  # [positions]
+    addresses: Pointer[i64]  # [positions] 0 for a position that contributes nothing
     positions: i64
     feature_count: i64
     batch: i64
@@ -71,28 +64,15 @@ def feature_at(request: Request, position: i64) -> Pointer[i64]:
 
 
 @helper
-def classify(request: Request, feature: Pointer[i64], position: i64) -> tuple[i32, i64]:
-    """A position's location before the cache is searched, and its key if that is `MISSING`."""
+def classify(request: Request, feature: Pointer[i64], position: i64) -> tuple[i32, i64, i64]:
+    """What a position's index is, its key, and its row's address in its table."""
     index = read_integer(request.indices, position)
     if index == -1 or position < request.starts[0] or request.batch == 0:  # or in no bag
-        return i32(PRUNED), 0
+        return i32(PRUNED), 0, 0
     if not 0 <= index < feature[ROWS]:
-        return i32(BAD), 0
-    return i32(RESIDENT if feature[FIRST_KEY] < 0 else MISSING), feature[FIRST_KEY] + index
-
-
-@helper
-def row_in_table(request: Request, feature: Pointer[i64], position: i64) -> Pointer[u8]:
-    return cast(feature[ADDRESS] + read_integer(request.indices, position) * feature[STRIDE], u8)
-
-
-@helper
-def row_at(state: State, request: Request, feature: Pointer[i64], position: i64) -> Pointer[u8]:
-    """The bytes of a position's row, or null if it contributes nothing."""
-    location = request.locations[position]
-    if location >= 0:
-        return state.rows + location * state.slot_bytes
-    return row_in_table(request, feature, position) if location >= MISSING else cast(i64(0), u8)
+        return i32(BAD), 0, 0
+    kind = RESIDENT if feature[FIRST_KEY] < 0 else CACHED
+    return i32(kind), feature[FIRST_KEY] + index, feature[ADDRESS] + index * feature[STRIDE]
 
 
 @helper
@@ -103,7 +83,7 @@ def open_bag(
 
     Without pooling, each position is a bag.
     """
-    if pooling.mode == NONE:
+    if pooling.mode == UNPOOLED:
         return feature_at(request, bag), bag, bag + 1, bag * pooling.columns, f32(1)
     feature = request.features + bag // request.batch * FIELDS
     first, end = request.starts[bag], request.starts[bag + 1]

@@ -18,6 +18,8 @@ HEADER_BYTES = 4
 #: Rows in the cache, and all rows that a GPU reads, are padded to a multiple of this.
 ROW_ALIGNMENT = 16
 _FLOATS: dict[int, np.dtype] = {32: np.dtype("<f4"), 16: np.dtype("<f2")}
+#: The type of the scale and bias that follow the codes in a row that torch has prepacked.
+TORCH_TRAILERS = {"int8": _FLOATS[32], "int4": _FLOATS[16], "int2": _FLOATS[16]}
 
 
 def check_row_type(row_type: Any) -> str:
@@ -40,10 +42,19 @@ def encode(values: np.ndarray, row_type: str) -> tuple[np.ndarray, np.ndarray]:
             stored = values.astype(_FLOATS[bits], order="C")
             return stored.view(np.uint8), (np.isfinite(values) & ~np.isfinite(stored)).any(axis=1)
         scale, bias, codes = _round_to_codes(values, bits)
-        header = np.hstack([scale, bias]).astype("<f2")
-        return np.hstack([header.view(np.uint8), _pack(codes, bits)]), ~np.isfinite(header).all(
-            axis=1
-        )
+        return _with_header(np.hstack([scale, bias]), _pack(codes, bits))
+
+
+def from_torch(packed: np.ndarray, trailer: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """`encode`, for prepacked rows."""
+    codes, scale_and_bias = np.hsplit(packed, [packed.shape[1] - 2 * trailer.itemsize])
+    with np.errstate(all="ignore"):
+        return _with_header(scale_and_bias.copy().view(trailer), codes)
+
+
+def _with_header(scale_and_bias: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    header = scale_and_bias.astype("<f2", order="C")
+    return np.hstack([header.view(np.uint8), codes]), ~np.isfinite(header).all(axis=1)
 
 
 def _round_to_codes(values: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from numbakern.cache import row_types
-from numbakern.runtime.checks import check_dtype, check_integer, check_ndim
+from numbakern.runtime.checks import check_choice, check_dtype, check_integer, check_ndim
 from numbakern.runtime.cpu.place import HOST
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, UINT8
@@ -21,6 +21,14 @@ _VALUES_AT_ONCE = 1 << 17
 def _row_ranges(rows: int, dim: int) -> Iterator[slice]:
     step = max(_VALUES_AT_ONCE // dim, 1)
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _host_matrix(name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.ndarray:
+    with place_of(name, value) as place:
+        array = place.view(name, value)
+        check_dtype(name, array.dtype, dtypes)
+        check_ndim(name, array, 2)
+        return place.download(array)
 
 
 class EmbeddingTable:
@@ -54,22 +62,64 @@ class EmbeddingTable:
         A row that the type cannot hold raises `ValueError`.
         """
         row_type = row_types.check_row_type(row_type)
+        source = _host_matrix("values", values, FLOATS)
+
+        def encode(part: slice) -> tuple[np.ndarray, np.ndarray]:
+            return row_types.encode(HOST.dense(source[part], FLOAT32), row_type)
+
+        return cls._encoded(
+            "values", (len(source), source.shape[1]), row_type, row_alignment, encode
+        )
+
+    @classmethod
+    def from_torch_prepacked(
+        cls, packed: Array, row_type: str, *, row_alignment: int = row_types.ROW_ALIGNMENT
+    ) -> EmbeddingTable:
+        """Copy what torch's ``embedding_bag_byte_prepack`` ("int8"), ``embedding_bag_4bit_prepack``
+        ("int4") or ``embedding_bag_2bit_prepack`` ("int2") gives.
+
+        An 8-bit row's float32 scale and bias are rounded to float16. The others are exact.
+        """
+        row_type = row_types.check_row_type(row_type)
+        trailer = row_types.TORCH_TRAILERS[
+            check_choice("row_type", row_type, row_types.TORCH_TRAILERS)
+        ]
+        source = _host_matrix("packed", packed, (UINT8,))
+        size = source.shape[1] - 2 * trailer.itemsize
+        if size < 1:
+            raise ValueError(
+                f"packed has rows of {source.shape[1]} bytes; expected codes, and then "
+                f"{2 * trailer.itemsize} bytes of scale and bias"
+            )
+        shape = len(source), size * 8 // row_types.BITS[row_type]
+        return cls._encoded(
+            "packed",
+            shape,
+            row_type,
+            row_alignment,
+            lambda part: row_types.from_torch(source[part], trailer),
+        )
+
+    @classmethod
+    def _encoded(
+        cls,
+        name: str,
+        shape: tuple[int, int],
+        row_type: str,
+        row_alignment: int,
+        encode: Callable[[slice], tuple[np.ndarray, np.ndarray]],
+    ) -> EmbeddingTable:
+        rows, dim = shape
         row_alignment = check_integer("row_alignment", row_alignment, 1, 4096)
-        with place_of("values", values) as place:
-            array = place.view("values", values)
-            check_dtype("values", array.dtype, FLOATS)
-            check_ndim("values", array, 2)
-            array = place.download(array)
-        rows, dim = array.shape
         if not 1 <= dim <= LARGEST_DIM:
-            raise ValueError(f"values has rows of {dim}; expected 1 to {LARGEST_DIM} values")
+            raise ValueError(f"{name} has rows of {dim}; expected 1 to {LARGEST_DIM} values")
         stride = row_types.row_bytes(row_type, dim, row_alignment)
         data = HOST.aligned_bytes(rows * stride).reshape(rows, stride)
         for part in _row_ranges(rows, dim):
-            encoded, failed = row_types.encode(HOST.dense(array[part], FLOAT32), row_type)
+            encoded, failed = encode(part)
             if failed.any():
                 raise ValueError(
-                    f"values has a number that {row_type} cannot hold in row "
+                    f"{name} has a number that {row_type} cannot hold in row "
                     f"{part.start + failed.argmax()}; expected finite values within float16's range"
                 )
             data[part, : encoded.shape[1]], data[part, encoded.shape[1] :] = encoded, 0

@@ -30,10 +30,15 @@ def place_of(name: str, value: Array) -> Place:
     return TORCH_HOST if is_torch(value) else HOST
 
 
+@functools.lru_cache(maxsize=64)
+def _parse_device(name: str) -> re.Match[str] | None:
+    return re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
+
+
 def place_named(device: Any, for_torch: bool = False) -> Place:
     """Read a ``device=`` argument: "cpu", "cuda" for the current GPU, or "cuda:1"."""
     is_name = isinstance(device, str) or type(device).__module__ == "torch"
-    if not is_name or not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
+    if not is_name or not (match := _parse_device(str(device))):
         error = ValueError if is_name else TypeError
         raise error(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:N'")
     if match[0] == "cpu":

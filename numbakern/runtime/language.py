@@ -245,6 +245,18 @@ def _atomic(operation: str) -> Any:
 
 #: ``atomic_add(pointer, value)`` and its kin return what was there. They order no other access.
 atomic_add, atomic_or, atomic_unsigned_min = _atomic("add"), _atomic("or"), _atomic("umin")
+atomic_exchange = _atomic("xchg")
+
+
+@primitive
+def atomic_replace(pointer: Any, expected: Any, value: Any) -> Typed:
+    """Store `value` only where `expected` is there. Either way, return what was there."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*args, "monotonic", "monotonic"), 0)
+
+    return pointer.dtype(pointer, pointer.dtype, pointer.dtype), emit
+
 
 #: Adding this to a small float leaves its nearest integer in the low bits of the sum.
 ROUNDING_BIAS = 1.5 * 2**23

@@ -97,9 +97,10 @@ class Place(ABC):
         """Hand an array from `empty` to the caller."""
         return array
 
-    def dense(self, array: Native, dtype: np.dtype) -> Native:
+    def dense(self, array: Native, dtype: np.dtype, alignment: int = 0) -> Native:
         """The array if kernels can read it as `dtype`, or else a copy that they can."""
-        if array.dtype == dtype and self.is_dense(array):
+        is_aligned = not alignment or self.address(array) % alignment == 0
+        if array.dtype == dtype and self.is_dense(array) and is_aligned:
             return array
         copy = self.empty(array.shape, dtype)
         self.copy(copy, array)
@@ -144,8 +145,8 @@ def _from_list(name: str, value: Sequence[Any], floats: bool, unsigned: bool) ->
 class Output:
     """The array that a kernel writes, and its way back to the caller, through `out=` if given.
 
-    Kernels write `target`. That is `out` itself unless it is strided, of another dtype than
-    `computed`, or overlaps an input; then `deliver` copies.
+    Kernels write `target`. That is `out` itself unless it is strided or misaligned, of another
+    dtype than `computed`, or overlaps an input; then `deliver` copies.
     """
 
     __slots__ = ("_final", "_out", "_place", "target")
@@ -159,6 +160,7 @@ class Output:
         computed: np.dtype,
         inputs: Iterable[Native | None] = (),
         name: str = "out",
+        alignment: int = 0,
     ) -> None:
         self._place, self._out = place, out
         if out is None:
@@ -170,6 +172,8 @@ class Output:
             if not place.is_writable(out, final):
                 raise ValueError(f"{name} is read-only; expected a writable array")
             direct = final.dtype == computed and place.is_dense(final)
+            if alignment and place.address(final) % alignment:
+                direct = False
             for array in inputs:
                 if direct and array is not None and place.overlap(final, array):
                     direct = False

@@ -55,6 +55,8 @@ from_lane_below = _shuffle("up", 0)
 ballot = instruction(
     "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1;}", u32, u32, ordered=True
 )
+#: A word whose bit `i` tells whether lane `i` passed the same value as this lane.
+equal_lanes = instruction("match.any.sync.b32 $0, $1, -1;", u32, i32, ordered=True)
 
 
 @helper
@@ -164,7 +166,7 @@ def _warp_scan(operation: str, dtype: Any) -> Any:
     return instruction(text, dtype, dtype, ordered=True)
 
 
-warp_running_sum, _warp_running_count = _warp_scan("add.rn.f32", f32), _warp_scan("add.s32", i32)
+warp_running_sum, warp_running_count = _warp_scan("add.rn.f32", f32), _warp_scan("add.s32", i32)
 
 
 @helper
@@ -208,7 +210,7 @@ _count_partials = shared_array(i32, WARP)
 @helper
 def running_count(value: i32, warps: i64) -> tuple[i32, i32]:
     """`running_sum` for integers, whose sums need no order."""
-    running = _warp_running_count(value)
+    running = warp_running_count(value)
     if lane_number() == WARP - 1:
         _count_partials()[warp_number()] = running
     sync_block()

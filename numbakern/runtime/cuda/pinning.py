@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 from cuda.bindings import driver as cu
 
-from numbakern.runtime.cuda.driver import checked, outside_capture
+from numbakern.runtime.cuda.driver import checked, is_pinned, outside_capture
 
 _FOR_EVERY_GPU = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
 #: Pinning takes whole pages, which a small array shares with unrelated data.
@@ -20,8 +20,8 @@ _SMALLEST_IN_PLACE = 1 << 20
 class Pinned:
     """Keeps `array` pinned while it lives. Kernels read it at `device_address`."""
 
-    def __init__(self, array: np.ndarray) -> None:
-        self.array = array
+    def __init__(self, array: np.ndarray, within: Pinned | None = None) -> None:
+        self.array, self._within = array, within
         self.device_address = int(checked(cu.cuMemHostGetDevicePointer(array.ctypes.data, 0)))
 
 
@@ -29,16 +29,28 @@ _lock = threading.Lock()
 _in_place: weakref.WeakValueDictionary[tuple[int, int], Pinned] = weakref.WeakValueDictionary()
 
 
+def already_pinned(array: np.ndarray) -> Pinned | None:
+    """For a dense array whose two ends are in pinned memory."""
+    start = array.ctypes.data
+    is_within = array.size and is_pinned(start) and is_pinned(start + array.nbytes - 1)
+    return Pinned(array) if is_within else None
+
+
 def pin_in_place(array: np.ndarray) -> Pinned | None:
     """Pin a dense array where it is, or give None if it is small or the driver refuses."""
-    span = array.ctypes.data, array.nbytes
+    start, size = span = array.ctypes.data, array.nbytes
     with _lock:
-        pinned = _in_place.get(span)
-        if pinned is None and array.nbytes >= _SMALLEST_IN_PLACE:
-            if cu.cuMemHostRegister(*span, _FOR_EVERY_GPU)[0]:
+        for (first, length), other in list(_in_place.items()):
+            if first <= start and start + size <= first + length:
+                return Pinned(array, within=other)
+            if first < start + size and start < first + length:
                 return None
-            pinned = _in_place[span] = Pinned(array)
-            weakref.finalize(pinned, _unpin, array, checked(cu.cuCtxGetCurrent())).atexit = False
+        if pinned := already_pinned(array):
+            return pinned
+        if size < _SMALLEST_IN_PLACE or cu.cuMemHostRegister(*span, _FOR_EVERY_GPU)[0]:
+            return None
+        pinned = _in_place[span] = Pinned(array)
+        weakref.finalize(pinned, _unpin, array, checked(cu.cuCtxGetCurrent())).atexit = False
         return pinned
 
 

@@ -76,8 +76,8 @@ class CudaPlace(Place):
     def aligned_bytes(self, count: int) -> Native:
         return self.empty((count,), UINT8)
 
-    def dense(self, array: Native, dtype: np.dtype) -> Native:
-        dense = super().dense(array, dtype)
+    def dense(self, array: Native, dtype: np.dtype, alignment: int = 0) -> Native:
+        dense = super().dense(array, dtype, alignment)
         if dense is not array:
             self._keep_for_replays(dense)
         return dense

@@ -1,0 +1,169 @@
+"""Checking a request and searching the cache for its rows, on the CPU."""
+
+from typing import NamedTuple
+
+from numbakern.cache.misses import AHEAD, LISTED, TALLIES, WAYS, Scratch, enlist, misses_in
+from numbakern.cache.requests import (
+    BAD,
+    CACHED,
+    FIELDS,
+    NOWHERE,
+    ROW_BYTES,
+    Request,
+    clamp_offset,
+    classify,
+    feature_at,
+)
+from numbakern.cache.sets import (
+    BAD_INPUTS,
+    CLOCK,
+    FIRST_BAD_INDEX,
+    FIRST_BAD_OFFSET,
+    HITS,
+    MISSES,
+    State,
+    home_of,
+    is_lfu,
+    note_hit,
+    row_in_slot,
+)
+from numbakern.runtime.cpu.kernel import CpuKernel
+from numbakern.runtime.cpu.simd import Vec, lanes_to_bits, load, prefetch
+from numbakern.runtime.language import (
+    Pointer,
+    address_of,
+    atomic_add,
+    atomic_unsigned_min,
+    helper,
+    i32,
+    i64,
+    local_record,
+    trailing_zeros,
+    u32,
+)
+from numbakern.runtime.operands import Integers
+from numbakern.runtime.place import Place
+
+#: The positions that a task owns.
+_TASK = 1024
+_Tags = Vec(u32, WAYS)
+
+
+class _Wanted(NamedTuple):
+    """Positions whose rows may be in the cache."""
+
+    positions: Pointer[i64]
+    keys: Pointer[i64]
+    sets: Pointer[i32]
+    tags: Pointer[u32]
+
+
+_wanted = local_record(_Wanted, **dict.fromkeys(_Wanted._fields, _TASK))
+
+
+@CpuKernel
+def begin_call(
+    task: i64, state: State, request: Request, offsets: Integers, scratch: Scratch, counts: i32
+) -> None:
+    """offsets: [bags + 1]. The one task repairs them into `request.starts`."""
+    counters, bags, start = state.counters, request.feature_count * request.batch, 0
+    counters[CLOCK] += 1
+    counters[FIRST_BAD_OFFSET] = counters[FIRST_BAD_INDEX] = NOWHERE
+    for tally in range(TALLIES):
+        misses_in(scratch).tallies[tally] = 0
+    for number in range(bags + 1):
+        clamped, is_bad = clamp_offset(offsets, number, bags, request.positions)
+        start = max(start, clamped)
+        request.starts[number] = start
+        if is_bad:
+            counters[FIRST_BAD_OFFSET] = min(counters[FIRST_BAD_OFFSET], number)
+            counters[BAD_INPUTS] += counts
+
+
+@helper
+def _stretch(request: Request, first: i64, end: i64) -> tuple[Pointer[i64], i64]:
+    """The feature of position `first`, and where its positions stop, or `end`."""
+    feature = feature_at(request, first)
+    number = (address_of(feature) - address_of(request.features)) // (8 * FIELDS)
+    return feature, min(request.starts[(number + 1) * request.batch], end) if request.batch else end
+
+
+@CpuKernel
+def find_bad_index(task: i64, state: State, request: Request) -> None:
+    """A task owns a range of positions."""
+    first, end = task * _TASK, min((task + 1) * _TASK, request.positions)
+    while first < end:
+        feature, stop = _stretch(request, first, end)
+        for position in range(first, stop):
+            if classify(request, feature, position)[0] == BAD:
+                atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
+                return
+        first = stop
+
+
+@helper
+def _search(state: State, request: Request, wanted: _Wanted, count: i64) -> i64:
+    """Point the hits at their slots, move the misses to the front, and give their number."""
+    now, missed = u32(state.counters[CLOCK]), 0
+    for number in range(count):
+        later = wanted.sets[min(number + AHEAD, count - 1)] * WAYS
+        for half in (later, later + WAYS // 2):
+            prefetch(state.tags + half)
+            prefetch(state.stamps + half)
+            if is_lfu(state):
+                prefetch(state.uses + half)
+        first = wanted.sets[number] * WAYS
+        matches = lanes_to_bits(load(_Tags, state.tags + first) == wanted.tags[number])
+        if matches:
+            slot = first + trailing_zeros(matches)
+            note_hit(state, slot, now)
+            request.addresses[wanted.positions[number]] = address_of(row_in_slot(state, slot))
+        else:
+            wanted.positions[missed] = wanted.positions[number]
+            wanted.keys[missed], wanted.sets[missed] = wanted.keys[number], wanted.sets[number]
+            missed += 1
+    return missed
+
+
+@CpuKernel
+def find_rows(task: i64, state: State, request: Request, scratch: Scratch, counts: i32) -> None:
+    """A task owns a range of positions. Tags are only read."""
+    first, end = task * _TASK, min((task + 1) * _TASK, request.positions)
+    misses, wanted, hits, missed, bad = misses_in(scratch), _wanted(), 0, 0, 0
+    while first < end:
+        feature, stop = _stretch(request, first, end)
+        count = 0
+        for position in range(first, stop):
+            kind, key, request.addresses[position] = classify(request, feature, position)
+            bad += kind == BAD
+            if kind == CACHED:
+                wanted.positions[count], wanted.keys[count] = position, key
+                wanted.sets[count], wanted.tags[count] = home_of(key, state.sets)
+                count += 1
+        lacking = _search(state, request, wanted, count)
+        start = atomic_add(misses.tallies + LISTED, lacking) if lacking else 0
+        for i in range(lacking):
+            at, key, home = wanted.positions[i], wanted.keys[i], wanted.sets[i]
+            enlist(misses, start + i, at, key, home, request.addresses[at], feature[ROW_BYTES])
+        first, hits, missed = stop, hits + count - lacking, missed + lacking
+    for counter, mine in ((HITS, hits), (MISSES, missed), (BAD_INPUTS, bad)):
+        if counts and mine:
+            atomic_add(state.counters + counter, mine)
+
+
+def begin(
+    place: Place, state: State, request: Request, offsets: Integers, scratch: Scratch, counts: bool
+) -> None:
+    begin_call.launch(1, 0, state, request, offsets, scratch, int(counts))
+
+
+def check_indices(place: Place, state: State, request: Request) -> None:
+    find_bad_index.launch(-(-request.positions // _TASK), request.positions, state, request)
+
+
+def find(place: Place, state: State, request: Request, scratch: Scratch, counts: bool) -> None:
+    tasks, nanoseconds = (
+        -(-request.positions // _TASK),
+        (10 if state.sets else 1) * request.positions,
+    )
+    find_rows.launch(tasks, nanoseconds, state, request, scratch, int(counts))

@@ -1,0 +1,119 @@
+"""Making keys and searching FBGEMM's state for them, on the GPU."""
+
+from typing import Any
+
+from numbakern.cache.cuda_search import line_searcher, number_misses
+from numbakern.cache.fbgemm_state import (
+    NOT_FOUND,
+    Backing,
+    Bags,
+    Policy,
+    Ways,
+    checked_key,
+    feature_of,
+    linear_key,
+    note_request,
+    row_of,
+    set_of,
+)
+from numbakern.cache.misses import NONE, WAYS, Scratch, Slots, enlist, misses_in
+from numbakern.runtime.cuda.collectives import ballot
+from numbakern.runtime.cuda.kernel import cuda_kernel
+from numbakern.runtime.cuda.ptx import block_number, grid_thread, thread_number, wait_for_inputs
+from numbakern.runtime.language import Pointer, address_of, helper, i32, i64, local_array
+from numbakern.runtime.operands import Integers, read_integer
+from numbakern.runtime.sweep import add_up
+from numbakern.runtime.unrolling import unroll
+
+_THREADS = 256
+#: The keys that a thread makes.
+_EACH = 4
+_HALF = WAYS // 2
+_some_indices = local_array(i64, _EACH)
+_search_half = line_searcher(2)
+
+
+@cuda_kernel(_THREADS, 4)
+def make_keys(bags: Bags, keys: Pointer[i64]) -> None:
+    """keys: [positions]. A block owns a range of positions, and a thread every 256th of them."""
+    wait_for_inputs()
+    first, indices = i64(block_number()) * (_THREADS * _EACH) + thread_number(), _some_indices()
+    for i in unroll(_EACH):  # in flight during the bisection
+        indices[i] = read_integer(bags.indices, min(first + i * _THREADS, bags.positions - 1))
+    sentinel, feature = read_integer(bags.first_keys, bags.features), feature_of(bags, first)
+    is_one_feature = feature == feature_of(bags, first + (_EACH - 1) * _THREADS)
+    first_key = read_integer(bags.first_keys, feature)
+    for i in unroll(_EACH):
+        position = first + i * _THREADS
+        if i and not is_one_feature:
+            first_key = read_integer(bags.first_keys, feature_of(bags, position))
+        if position < bags.positions:
+            keys[position] = linear_key(first_key, indices[i], sentinel)
+
+
+@helper
+def _way_of(ways: Ways, key: i64, home: i32) -> i32:
+    """`home` is NONE for a lane with no key. A hit in a set's first line spares its second."""
+    way = _search_half(ways.tags, i32(home * WAYS), key)
+    goes_on = home != NONE and way == NONE
+    if ballot(goes_on):
+        late = _search_half(ways.tags, i32(home * WAYS + _HALF) if goes_on else i32(NONE), key)
+        way = way if late == NONE else i32(_HALF + late)
+    return way
+
+
+@cuda_kernel(_THREADS, 4)
+def find_slots(
+    ways: Ways,
+    keys: Integers,
+    positions: i64,
+    limit: Integers,
+    invalid: i64,
+    slots: Pointer[i32],
+    stats: Pointer[i32],
+) -> None:
+    """keys, slots: [positions], used up to `limit`. stats may be null. A thread owns a position."""
+    wait_for_inputs()
+    position = grid_thread()
+    is_mine = position < min(read_integer(limit, 0), positions)
+    key = read_integer(keys, position) if is_mine else invalid
+    home = set_of(key, ways) if key != invalid and key >= 0 else i32(NONE)
+    way = _way_of(ways, key, home)
+    if address_of(stats):
+        add_up(stats + NOT_FOUND, home != NONE and way == NONE)
+    if is_mine:
+        slots[position] = NONE if way == NONE else home * WAYS + way
+
+
+@cuda_kernel(_THREADS, 4)
+def find_misses(
+    ways: Ways, policy: Policy, backing: Backing, slots: Slots, keys: Integers, scratch: Scratch
+) -> None:
+    """keys: [scratch.capacity]. A thread owns a position. Tags are only read."""
+    wait_for_inputs()
+    misses, is_mine = misses_in(scratch), grid_thread() < scratch.capacity
+    key = checked_key(keys, grid_thread(), policy) if is_mine else policy.sentinel
+    home = i32(NONE) if key == policy.sentinel else set_of(key, ways)
+    way, source, size = _way_of(ways, key, home), 0, 0
+    if policy.is_lfu:
+        add_up(policy.values + policy.sentinel, is_mine and home == NONE)
+    if home != NONE:
+        note_request(policy, key, home, way)
+        if way == NONE:
+            source, size = row_of(backing, slots, key)
+    is_listed = size != 0 or (is_mine and policy.lists_all != 0)
+    number = number_misses(misses, is_listed)
+    if is_listed:
+        enlist(misses, number, NONE, key, home if size else NONE, source, size)
+
+
+def linearize(place: Any, bags: Bags, keys: Any) -> None:
+    make_keys.launch(place, -(-bags.positions // (_THREADS * _EACH)), bags, keys)
+
+
+def look_up(place: Any, ways: Ways, keys: Integers, positions: int, *others: Any) -> None:
+    find_slots.launch(place, -(-positions // _THREADS), ways, keys, positions, *others)
+
+
+def list_misses(place: Any, positions: int, *arguments: Any) -> None:
+    find_misses.launch(place, -(-positions // _THREADS), *arguments)

@@ -1,0 +1,131 @@
+"""Checking a request and searching the cache for its rows, on the GPU."""
+
+from typing import Any
+
+from numbakern.cache.cuda_search import line_searcher, number_misses
+from numbakern.cache.misses import NONE, TALLIES, WAYS, Scratch, enlist, misses_in
+from numbakern.cache.requests import (
+    BAD,
+    CACHED,
+    NOWHERE,
+    ROW_BYTES,
+    Request,
+    clamp_offset,
+    classify,
+    feature_at,
+)
+from numbakern.cache.sets import (
+    BAD_INPUTS,
+    CLOCK,
+    FIRST_BAD_INDEX,
+    FIRST_BAD_OFFSET,
+    HITS,
+    MISSES,
+    State,
+    home_of,
+    note_hit,
+    row_in_slot,
+)
+from numbakern.runtime.cuda.collectives import block_total, running_max
+from numbakern.runtime.cuda.kernel import cuda_kernel
+from numbakern.runtime.cuda.ptx import (
+    WARP,
+    grid_thread,
+    sync_block,
+    thread_number,
+    wait_for_inputs,
+)
+from numbakern.runtime.language import address_of, atomic_add, atomic_unsigned_min, i32, u32
+from numbakern.runtime.operands import Integers
+from numbakern.runtime.unrolling import span
+
+_THREADS = 256
+_OFFSET_THREADS = 1024
+_search_set = line_searcher(1)
+
+
+@cuda_kernel(_OFFSET_THREADS)
+def begin_call(
+    state: State, request: Request, offsets: Integers, scratch: Scratch, counts: i32
+) -> None:
+    """offsets: [bags + 1]. The one block repairs them into `request.starts`."""
+    wait_for_inputs()
+    counters, bags, thread = state.counters, request.feature_count * request.batch, thread_number()
+    if thread == 0:
+        counters[CLOCK] += 1
+        counters[FIRST_BAD_OFFSET] = counters[FIRST_BAD_INDEX] = NOWHERE
+    for tally in span(thread, TALLIES, _OFFSET_THREADS):
+        misses_in(scratch).tallies[tally] = 0
+    bad, first_bad = 0, NOWHERE
+    for number in range(thread, bags + 1, _OFFSET_THREADS):
+        request.starts[number], is_bad = clamp_offset(offsets, number, bags, request.positions)
+        if is_bad:
+            bad, first_bad = bad + 1, min(first_bad, number)
+    if block_total(bad, _OFFSET_THREADS // WARP) == 0:
+        return
+    if bad:
+        atomic_unsigned_min(counters + FIRST_BAD_OFFSET, first_bad)
+        atomic_add(counters + BAD_INPUTS, bad * counts)
+    highest = i32(0)
+    for first in range(0, bags + 1, _OFFSET_THREADS):
+        start = request.starts[first + thread] if first + thread <= bags else 0
+        running, last = running_max(start, _OFFSET_THREADS // WARP)
+        if first + thread <= bags:
+            request.starts[first + thread] = max(running, highest)
+        highest = max(highest, last)
+        sync_block()
+
+
+@cuda_kernel(_THREADS)
+def find_bad_index(state: State, request: Request) -> None:
+    """A thread owns a position."""
+    wait_for_inputs()
+    position = grid_thread()
+    if position < request.positions:
+        kind = classify(request, feature_at(request, position), position)[0]
+        if kind == BAD:
+            atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
+
+
+@cuda_kernel(_THREADS, 4)
+def find_rows(state: State, request: Request, scratch: Scratch, counts: i32) -> None:
+    """A thread owns a position. Tags are only read."""
+    wait_for_inputs()
+    position, is_mine = min(grid_thread(), request.positions - 1), grid_thread() < request.positions
+    misses, feature = misses_in(scratch), feature_at(request, position)
+    kind, key, address = classify(request, feature, position)
+    is_cached, home, tag, way = is_mine and kind == CACHED, i32(NONE), u32(0), i32(NONE)
+    if is_cached:
+        home, tag = home_of(key, state.sets)
+    if state.sets:
+        way = _search_set(state.tags, i32(home * WAYS), tag)
+    is_hit, is_missing = way != NONE, is_cached and way == NONE
+    number = number_misses(misses, is_missing)
+    if is_hit:
+        note_hit(state, home * WAYS + way, u32(state.counters[CLOCK]))
+        address = address_of(row_in_slot(state, home * WAYS + way))
+    if is_missing:
+        enlist(misses, number, position, key, home, address, feature[ROW_BYTES])
+    if is_mine:
+        request.addresses[position] = address
+    # Three counts of at most `_THREADS` each share one reduction.
+    mine = i32(is_hit) | i32(is_missing) << 10 | i32(is_mine and kind == BAD) << 20
+    totals = block_total(mine, _THREADS // WARP) * counts
+    if thread_number() == 0:
+        for counter, shift in ((HITS, 0), (MISSES, 10), (BAD_INPUTS, 20)):
+            if totals >> shift & 0x3FF:
+                atomic_add(state.counters + counter, totals >> shift & 0x3FF)
+
+
+def begin(
+    place: Any, state: State, request: Request, offsets: Integers, scratch: Scratch, counts: bool
+) -> None:
+    begin_call.launch(place, 1, state, request, offsets, scratch, int(counts))
+
+
+def check_indices(place: Any, state: State, request: Request) -> None:
+    find_bad_index.launch(place, -(-request.positions // _THREADS), state, request)
+
+
+def find(place: Any, state: State, request: Request, scratch: Scratch, counts: bool) -> None:
+    find_rows.launch(place, -(-request.positions // _THREADS), state, request, scratch, int(counts))

@@ -1,0 +1,122 @@
+"""FBGEMM's choice of victims, way for way, on both devices."""
+
+from numbakern.cache.fbgemm_state import (
+    CALLS,
+    DISTINCT,
+    DISTINCT_MISSING,
+    LEFT_OUT,
+    REQUESTED,
+    Policy,
+    Ways,
+)
+from numbakern.cache.misses import (
+    AHEAD,
+    LISTED,
+    NONE,
+    TALLIES,
+    WAYS,
+    Misses,
+    Scratch,
+    Slots,
+    grant,
+    misses_in,
+    sort_chain,
+)
+from numbakern.runtime.language import Pointer, helper, i32, i64, local_array
+from numbakern.runtime.sweep import Sweep, add_up, my_items, prefetch, wait_for_inputs
+from numbakern.runtime.unrolling import unroll
+
+#: The stages of a bitonic network. It is not stable, and so decides which of equal ways goes first.
+_MASKS = (1, 3, 1, 7, 2, 1, 15, 4, 2, 1, 31, 8, 4, 2, 1)
+_STAGES = len(_MASKS)
+#: Ways in a word of a ranking, at five bits each.
+_PACKED = 12
+_costs, _ways, _ranking = local_array(i64, WAYS), local_array(i32, WAYS), local_array(i64, 3)
+
+
+@Sweep
+def clear_tallies(task: i64, scratch: Scratch) -> None:
+    """An item is a tally."""
+    wait_for_inputs()
+    for tally in my_items(task, TALLIES):
+        misses_in(scratch).tallies[tally] = 0
+
+
+@helper
+def _cost(ways: Ways, policy: Policy, slot: i64) -> i64:
+    if not policy.is_lfu:
+        return policy.values[slot]
+    key = ways.tags[slot]
+    return policy.values[key] if 0 <= key < policy.sentinel else -1
+
+
+@helper
+def _rank(ways: Ways, policy: Policy, first: i64) -> tuple[i64, i64, i64]:
+    """The set's ways, cheapest first. They are packed, since registers cannot be indexed."""
+    costs, order, ranking = _costs(), _ways(), _ranking()
+    for way in unroll(WAYS):
+        costs[way], order[way] = _cost(ways, policy, first + way), way
+    for stage in unroll(_STAGES):
+        for low in unroll(WAYS):
+            high = low ^ _MASKS[stage]
+            if low < high:
+                a, b, way_a, way_b = costs[low], costs[high], order[low], order[high]
+                swapped = i32(-i32(a > b) & (way_a ^ way_b))
+                costs[low], costs[high] = min(a, b), max(a, b)
+                order[low], order[high] = way_a ^ swapped, way_b ^ swapped
+    ranking[0] = ranking[1] = ranking[2] = 0
+    for place in unroll(WAYS):
+        ranking[place // _PACKED] |= i64(order[place]) << place % _PACKED * 5
+    return ranking[0], ranking[1], ranking[2]
+
+
+@helper
+def _admit_to_set(ways: Ways, policy: Policy, slots: Slots, misses: Misses, chief: i64) -> None:
+    leader = i32(chief) if policy.is_lfu else i32(NONE)
+    while leader != NONE:
+        misses.merits[leader], leader = policy.values[misses.keys[leader]], misses.links[leader]
+    first, leader, place = misses.sets[chief] * WAYS, sort_chain(misses, chief), i32(0)
+    early, middle, late = _rank(ways, policy, first)
+    while leader != NONE and place < WAYS:
+        word = early if place < _PACKED else middle if place < 2 * _PACKED else late
+        slot = first + (word >> place % _PACKED * 5 & WAYS - 1)
+        cost = _cost(ways, policy, slot)
+        if cost > misses.merits[leader] if policy.is_lfu else cost == policy.time_stamp:
+            break
+        if not policy.is_lfu:
+            policy.values[slot] = policy.time_stamp
+        ways.tags[slot] = misses.keys[leader]
+        grant(misses, slots, leader, slot)
+        leader, place = misses.links[leader], i32(place + 1)
+
+
+@Sweep
+def admit(task: i64, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch) -> None:
+    """An item is a miss. A chief's thread owns its set's ways and its chain."""
+    wait_for_inputs()
+    misses = misses_in(scratch)
+    count = misses.tallies[LISTED]
+    for number in my_items(task, count):
+        later = misses.sets[min(number + AHEAD, count - 1)] * WAYS
+        for line in unroll(WAYS // 8):
+            prefetch((ways.tags if policy.is_lfu else policy.values) + (later + 8 * line))
+        if misses.is_chief[number]:
+            _admit_to_set(ways, policy, slots, misses, number)
+
+
+@Sweep
+def count_keys(task: i64, scratch: Scratch, stats: Pointer[i32]) -> None:
+    """An item is a listed key. Every position must have been listed."""
+    wait_for_inputs()
+    misses, calls, requested, distinct, missing, left_out = misses_in(scratch), 0, 0, 0, 0, 0
+    for number in my_items(task, misses.tallies[LISTED]):
+        is_leader = misses.leaders[number] == number
+        is_missing = is_leader and misses.sets[number] != NONE
+        calls, requested, distinct = calls + (number == 0), requested + 1, distinct + is_leader
+        missing += is_missing
+        left_out += is_missing and misses.slots[number] == NONE
+    add_up(stats + CALLS, calls)
+    add_up(stats + REQUESTED, requested)
+    add_up(stats + DISTINCT, distinct)
+    add_up(stats + DISTINCT_MISSING, missing)
+    add_up(stats + LEFT_OUT, left_out)

@@ -1,0 +1,119 @@
+"""FBGEMM's state arrays as kernels see them, and the steps on them that both devices share.
+
+No value in them is trusted. A key outside the tables acts as the *sentinel*, which is their number
+of rows, and a row that does not lie within `weights` or fit a slot is never admitted.
+"""
+
+from typing import NamedTuple
+
+from numbakern.cache.misses import NONE, WAYS, Slots, mix
+from numbakern.cache.row_types import HEADER_BYTES
+from numbakern.runtime.language import Pointer, address_of, atomic_add, helper, i32, i64, u8, u64
+from numbakern.runtime.operands import Integers, read_integer
+
+#: Places in `uvm_cache_stats`.
+CALLS, REQUESTED, DISTINCT, DISTINCT_MISSING, LEFT_OUT, NOT_FOUND, STATS = range(7)
+#: In `weights_tys`, the codes up to INT2 have 32, 16, 8, 4 and 2 bits.
+_INT8, _INT2 = 2, 4
+
+
+class Bags(NamedTuple):
+    first_keys: Integers  # [features + 1] `cache_hash_size_cumsum`
+    indices: Integers
+    offsets: Integers  # [last_offset + 1]
+    first_bags: Integers  # [features + 1] `B_offsets`, or null for `batch` bags each
+    positions: i64
+    features: i64
+    batch: i64
+    last_offset: i64
+    base: i64
+
+
+class Ways(NamedTuple):
+    tags: Pointer[i64]  # [sets, WAYS] `lxu_cache_state`
+    sets: i64
+
+
+class Backing(NamedTuple):
+    weights: Pointer[u8]
+    size: i64
+    first_keys: Integers  # [features + 1]
+    features_by_key: Integers  # [sentinel]
+    starts: Integers  # [features] `weights_offsets`
+    types: Pointer[u8]  # [features]
+    columns: Integers  # [features + 1] `D_offsets`
+    features: i64
+    alignment: i64
+
+
+class Policy(NamedTuple):
+    values: Pointer[i64]  # `lru_state` [sets, WAYS], or `lfu_state` [sentinel + 1]
+    sentinel: i64
+    time_stamp: i64
+    is_lfu: i32
+    #: Whether hits and sentinels are listed too, so that distinct keys can be counted.
+    lists_all: i32
+
+
+@helper
+def feature_of(bags: Bags, position: i64) -> i64:
+    """FBGEMM's bisection. Even for offsets out of order, it never falls as `position` rises."""
+    low, high = 0, bags.features - 1
+    while low < high:
+        middle = (low + high) >> 1
+        bag = (middle + 1) * bags.batch
+        if address_of(bags.first_bags.data):
+            bag = min(max(read_integer(bags.first_bags, middle + 1), 0), bags.last_offset)
+        if read_integer(bags.offsets, bag) <= position + bags.base:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+@helper
+def linear_key(first_key: i64, index: i64, sentinel: i64) -> i64:
+    return sentinel if first_key | index < 0 else first_key + index
+
+
+@helper
+def set_of(key: i64, ways: Ways) -> i32:
+    return i32(mix(key) % u64(ways.sets))
+
+
+@helper
+def checked_key(keys: Integers, position: i64, policy: Policy) -> i64:
+    key = read_integer(keys, position)
+    return key if 0 <= key < policy.sentinel else policy.sentinel
+
+
+@helper
+def row_of(backing: Backing, slots: Slots, key: i64) -> tuple[i64, i64]:
+    """The address and stride of a key's row, or zeros if the metadata gives none that fits."""
+    feature = read_integer(backing.features_by_key, key)
+    if not 0 <= feature < backing.features:
+        return 0, 0
+    first_key, start = (
+        read_integer(backing.first_keys, feature),
+        read_integer(backing.starts, feature),
+    )
+    dim = read_integer(backing.columns, feature + 1) - read_integer(backing.columns, feature)
+    code = i64(backing.types[feature])
+    if not (0 <= first_key <= key and 0 <= start <= backing.size):
+        return 0, 0
+    if code > _INT2 or not 0 < dim <= 4 * slots.size:
+        return 0, 0
+    size = (dim * (32 >> code) + 7 >> 3) + (HEADER_BYTES if code >= _INT8 else 0)
+    stride = (size + backing.alignment - 1) // backing.alignment * backing.alignment
+    if stride > slots.size or key - first_key >= (backing.size - start) // stride:
+        return 0, 0
+    return address_of(backing.weights) + start + (key - first_key) * stride, stride
+
+
+@helper
+def note_request(policy: Policy, key: i64, home: i64, way: i64) -> None:
+    """Count or stamp a key other than the sentinel. `way` is NONE for a miss."""
+    if policy.is_lfu:
+        atomic_add(policy.values + key, 1)
+    elif way != NONE:
+        policy.values[home * WAYS + way] = policy.time_stamp

@@ -1,0 +1,224 @@
+"""One call's misses: listing them, and grouping them by key and by set.
+
+The kernel that searches the cache lists each miss under a *number*, in any order. Among the misses
+of one key, one becomes the *leader*. Among the leaders of one set, one becomes the *chief*, and the
+others are chained behind it. A policy then gives each set to its chief's thread, which orders the
+chain, so the outcome has nothing to do with numbers or timing. Nothing is sorted as a whole.
+"""
+
+from typing import Any, NamedTuple
+
+from numbakern.runtime.language import (
+    Pointer,
+    address_of,
+    atomic_add,
+    atomic_exchange,
+    atomic_replace,
+    cast,
+    helper,
+    i32,
+    i64,
+    u8,
+    u64,
+)
+from numbakern.runtime.sweep import Sweep, my_items, prefetch, wait_for_inputs
+from numbakern.runtime.unrolling import unroll
+
+WAYS = 32
+#: Slots are int32.
+MOST_SETS = 2**31 // WAYS - 1
+#: So are positions and numbers.
+MOST_POSITIONS = 2**31 - 1
+#: No number, set, way or slot.
+NONE = -1
+#: How many items ahead the CPU prefetches, since every access is to a random place.
+AHEAD = 12
+
+#: A GPU fetches rows in this many ranges of keys, one after another.
+BUCKETS = 1024
+#: Places in `Misses.tallies`, after the buckets' sizes. `TICKETS` takes two.
+LISTED, JOBS, TICKETS, TALLIES = BUCKETS, BUCKETS + 1, BUCKETS + 2, BUCKETS + 4
+
+
+class Scratch(NamedTuple):
+    """The memory behind `Misses`. It has fewer fields for a launch to pack."""
+
+    memory: Pointer[u8]
+    capacity: i64
+
+
+class Misses(NamedTuple):
+    """Arrays with an entry for each number, but for the first two."""
+
+    tallies: Pointer[i32]  # [TALLIES], zeroed before the search
+    tables: Pointer[i32]  # [2, 2 * count] hash tables of numbers: by key, and by set
+    keys: Pointer[i64]
+    sets: Pointer[i64]  # NONE for a key that is listed only to be counted
+    sources: Pointer[i64]  # the row's address in its table
+    merits: Pointer[i64]  # a higher one is admitted first
+    sizes: Pointer[i32]  # the row's bytes
+    positions: Pointer[i32]
+    leaders: Pointer[i32]
+    links: Pointer[i32]  # the next leader in the chain
+    slots: Pointer[i32]  # what a leader was granted
+    ranks: Pointer[i32]  # on a GPU, its order in its bucket
+    jobs: Pointer[i32]  # on a GPU, the leaders with slots, by bucket
+    is_chief: Pointer[u8]
+
+
+class Slots(NamedTuple):
+    """Where fetched rows go."""
+
+    rows: Pointer[u8]  # [sets, WAYS, size]
+    size: i64
+    #: ``key >> bucket_shift`` is below `BUCKETS`.
+    bucket_shift: i32
+
+
+def slots_for(rows: Any, size: int, keys: int) -> Slots:
+    return Slots(rows, size, (keys // BUCKETS).bit_length())
+
+
+def scratch_bytes(capacity: int) -> int:
+    return 4 * TALLIES + capacity * (4 * 4 + 4 * 8 + 7 * 4 + 1)
+
+
+@helper
+def misses_in(scratch: Scratch) -> Misses:
+    tallies, n = cast(scratch.memory, i32), scratch.capacity
+    wide = cast(tallies + (TALLIES + 4 * n), i64)
+    narrow = cast(wide + 4 * n, i32)
+    return Misses(
+        tallies=tallies,
+        tables=tallies + TALLIES,
+        keys=wide,
+        sets=wide + n,
+        sources=wide + 2 * n,
+        merits=wide + 3 * n,
+        sizes=narrow,
+        positions=narrow + n,
+        leaders=narrow + 2 * n,
+        links=narrow + 3 * n,
+        slots=narrow + 4 * n,
+        ranks=narrow + 5 * n,
+        jobs=narrow + 6 * n,
+        is_chief=cast(narrow + 7 * n, u8),
+    )
+
+
+@helper
+def enlist(
+    misses: Misses, number: i64, position: i64, key: i64, home: i64, source: i64, size: i64
+) -> None:
+    """Each miss also empties its share of the hash tables, so a call that only hits clears none."""
+    misses.positions[number], misses.keys[number], misses.sets[number] = position, key, home
+    misses.sources[number], misses.sizes[number], misses.merits[number] = source, size, 1
+    misses.links[number], misses.slots[number] = NONE, NONE
+    for i in unroll(4):
+        misses.tables[4 * number + i] = NONE
+
+
+@helper
+def mix(key: i64) -> u64:
+    """MurmurHash3's 64-bit finalizer."""
+    mixed = (u64(key) ^ u64(key) >> u64(33)) * u64(0xFF51AFD7ED558CCD)
+    mixed = (mixed ^ mixed >> u64(33)) * u64(0xC4CEB9FE1A85EC53)
+    return mixed ^ mixed >> u64(33)
+
+
+@helper
+def _first_probe(value: i64, size: i64) -> i64:
+    return i64((mix(value) >> u64(32)) * u64(size) >> u64(32))
+
+
+@helper
+def _first_with(table: Pointer[i32], size: i64, values: Pointer[i64], number: i64) -> i32:
+    """The number that was first to enter ``values[number]`` in the table."""
+    at = _first_probe(values[number], size)
+    while True:
+        holder = table[at]  # it is set only once, so a stale value costs an atomic at worst
+        if holder == NONE:
+            holder = atomic_replace(table + at, NONE, number)
+        if holder == NONE:
+            return i32(number)
+        if values[holder] == values[number]:
+            return holder
+        at = at + 1 if at + 1 < size else 0
+
+
+@Sweep
+def group(task: i64, scratch: Scratch, counts_repeats: i32) -> None:
+    """An item is a miss. With `counts_repeats`, a leader's merit becomes its key's occurrences."""
+    wait_for_inputs()
+    misses = misses_in(scratch)
+    count = misses.tallies[LISTED]
+    size = 2 * count
+    by_key, by_set = misses.tables, misses.tables + size
+    for number in my_items(task, count):
+        later = min(number + AHEAD, count - 1)
+        prefetch(by_key + _first_probe(misses.keys[later], size))
+        prefetch(by_set + _first_probe(misses.sets[later], size))
+        leader, chief = _first_with(by_key, size, misses.keys, number), i32(NONE)
+        if leader == number and misses.sets[number] != NONE:
+            chief = _first_with(by_set, size, misses.sets, number)
+            if chief != number:
+                misses.links[number] = atomic_exchange(misses.links + chief, number)
+        elif leader != number and counts_repeats:
+            atomic_add(misses.merits + leader, 1)
+        misses.leaders[number], misses.is_chief[number] = leader, chief == number
+
+
+@helper
+def _precedes(misses: Misses, a: i32, b: i32) -> bool:
+    if misses.merits[a] != misses.merits[b]:
+        return misses.merits[a] > misses.merits[b]
+    return misses.keys[a] < misses.keys[b]
+
+
+@helper
+def sort_chain(misses: Misses, chief: i64) -> i32:
+    """Chain a set's leaders by descending merit and then ascending key, and give the first.
+
+    Only the first `WAYS` are sure to remain, which keeps the work linear in a long chain.
+    """
+    number, best, too_low = i32(chief), i32(NONE), i32(NONE)
+    while number != NONE:
+        following = misses.links[number]
+        if too_low == NONE or _precedes(misses, number, too_low):
+            before, after, depth = i32(NONE), best, i32(0)
+            while after != NONE and depth < WAYS and _precedes(misses, after, number):
+                before, after, depth = after, misses.links[after], i32(depth + 1)
+            misses.links[number] = after
+            if depth == WAYS:
+                too_low = number
+            elif before == NONE:
+                best = number
+            else:
+                misses.links[before] = number
+        number = following
+    return best
+
+
+def _grant(misses: Misses, slots: Slots, leader: i32, slot: i64) -> None:
+    misses.slots[leader] = slot
+
+
+def _grant_and_rank(misses: Misses, slots: Slots, leader: i32, slot: i64) -> None:
+    bucket = misses.tallies + (misses.keys[leader] >> slots.bucket_shift)
+    misses.slots[leader], misses.ranks[leader] = slot, atomic_add(bucket, 1)
+
+
+#: ``grant(misses, slots, leader, slot)`` has the leader's row fetched into the slot.
+grant = helper(_grant, on_gpu=_grant_and_rank)
+
+
+@helper
+def redirect(misses: Misses, slots: Slots, number: i64, addresses: Pointer[i64]) -> None:
+    """Tell the miss's position where its row will be, unless `addresses` is null."""
+    if address_of(addresses):
+        leader = misses.leaders[number]
+        slot = misses.slots[leader]
+        address = (
+            misses.sources[leader] if slot == NONE else address_of(slots.rows + slot * slots.size)
+        )
+        addresses[misses.positions[number]] = address
