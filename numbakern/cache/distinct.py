@@ -96,7 +96,7 @@ def add_tallies(task: i64, step: Pass) -> None:
 
 @Sweep
 def move_keys(task: i64, step: Pass, target: Integers, origins: Pointer[i32]) -> None:
-    """target: [step.length]. origins: [step.length] or null, where each key came from. A crew owns a chunk."""
+    """target, origins: [length]. `origins` may be null. A crew owns a chunk."""
     wait_for_inputs()
     for chunk in my_chunks(task, step.chunks):
         places, total = step.tallies + chunk * step.digits, 0
@@ -124,7 +124,7 @@ def move_keys(task: i64, step: Pass, target: Integers, origins: Pointer[i32]) ->
 def count_runs(
     task: i64, step: Pass, origins: Pointer[i32], found: Pointer[i32], counts: Pointer[i32]
 ) -> None:
-    """After the last pass. counts: [step.length] or null. An item is one of its entries."""
+    """After the last pass. counts: [length] or null. An item is one of its entries."""
     wait_for_inputs()
     distinct = step.totals[0]
     for number in my_items(task, step.length if address_of(counts) else 1):

@@ -49,9 +49,56 @@ class OneSetLru:
             self.hits, self.misses = self.hits + len(found), self.misses + len(keys) - len(found)
         for key in found:
             self.stamps[self.keys.index(key)] = self.now
-        ways = sorted(
-            (way for way in range(32) if self.stamps[way] < self.now), key=self.stamps.__getitem__
-        )
-        for way, key in zip(ways, sorted(set(keys) - set(found)), strict=False):
-            self.keys[way], self.stamps[way] = key, self.now
-            self.rows_fetched += 1
+        self.admit(keys, sorted(set(keys) - set(found)))
+
+    def unused_ways(self):
+        ways = (way for way in range(32) if self.stamps[way] < self.now)
+        return sorted(ways, key=self.stamps.__getitem__)
+
+    def fill(self, way, key):
+        self.keys[way], self.stamps[way] = key, self.now
+        self.rows_fetched += 1
+
+    def admit(self, keys, missing):
+        for way, key in zip(self.unused_ways(), missing, strict=False):
+            self.fill(way, key)
+
+
+class OneSetLfu(OneSetLru):
+    """Counts stop at 255, and halve after 128 misses. Keys outside the set share 128 counts."""
+
+    def __init__(self):
+        super().__init__()
+        self.uses, self.history, self.wear = [0] * 32, [0] * 128, 0
+
+    @staticmethod
+    def cell(key):
+        key = (key ^ key >> 16) * 0x85EBCA6B % 2**32
+        key = (key ^ key >> 13) * 0xC2B2AE35 % 2**32
+        return (key ^ key >> 16) % 128
+
+    def remember(self, key, uses):
+        if key is not None:
+            self.history[self.cell(key)] = max(self.history[self.cell(key)], uses)
+
+    def admit(self, keys, missing):
+        self.uses = [
+            min(n + keys.count(key), 255) for n, key in zip(self.uses, self.keys, strict=True)
+        ]
+        merits = {key: min(keys.count(key) + self.history[self.cell(key)], 255) for key in missing}
+        for key, merit in merits.items():
+            self.remember(key, merit)
+        ways = sorted(self.unused_ways(), key=self.uses.__getitem__)
+        for way, key in zip(ways, sorted(missing, key=lambda key: -merits[key]), strict=False):
+            if self.uses[way] > merits[key]:
+                break
+            self.remember(self.keys[way], self.uses[way])
+            self.uses[way] = merits[key]
+            self.fill(way, key)
+        self.wear += len(missing)
+        if self.wear >= 128:
+            self.uses, self.history = ([n // 2 for n in some] for some in (self.uses, self.history))
+            self.wear = 0
+
+
+ONE_SET = {"lru": OneSetLru, "lfu": OneSetLfu}

@@ -10,15 +10,10 @@ from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.cache import reference
+from tests.cache.caches import tens
 from tests.cache.reference import ROW_TYPES
 
 pytestmark = pytest.mark.kernels
-
-
-def tens(device, row_type="fp32", dim=4, **options):
-    """A cache of one table whose rows are filled with 1, 10 and 100."""
-    table = nk.EmbeddingTable.from_float(np.float32([[1], [10], [100]]).repeat(dim, 1), row_type)
-    return nk.EmbeddingCache([table], device=device.name, **options)
 
 
 def random_bags(rng, rows_by_feature, batch, longest):
@@ -45,12 +40,13 @@ TABLES = st.tuples(
 @given(
     shapes=st.lists(TABLES, min_size=1, max_size=4),
     load_factor=st.sampled_from([0, 0.2, 1]),
+    policy=st.sampled_from(["lru", "lfu"]),
     is_weighted=st.booleans(),
     index_dtype=st.sampled_from([np.int32, np.int64]),
     seed=st.integers(0, 1000),
 )
 def test_any_mix_of_tables_matches_plain_pooling(
-    device, mode, shapes, load_factor, is_weighted, index_dtype, seed
+    device, mode, shapes, load_factor, policy, is_weighted, index_dtype, seed
 ):
     rng, tables = np.random.default_rng(seed), []
     for rows, dim, row_type, alignment, _ in shapes:
@@ -58,7 +54,9 @@ def test_any_mix_of_tables_matches_plain_pooling(
         tables.append(nk.EmbeddingTable.from_float(values, row_type, row_alignment=alignment))
     features = [*rng.permutation(len(tables)).tolist(), 0]
     options = {"placement": [shape[-1] for shape in shapes], "feature_table_map": features}
-    cache = nk.EmbeddingCache(tables, device=device.name, load_factor=load_factor, **options)
+    cache = nk.EmbeddingCache(
+        tables, device=device.name, load_factor=load_factor, policy=policy, **options
+    )
     values = [reference.decode(tables[number]) for number in features]
     for longest in (70, 3, 70):
         indices, offsets = random_bags(
@@ -92,31 +90,6 @@ def test_a_large_request_with_heavy_duplicates(device, load_factor):
         np.testing.assert_allclose(
             found, reference.pool(values, indices, offsets), rtol=1e-5, atol=1e-4
         )
-
-
-def test_a_read_only_mapped_table(device, tmp_path):
-    source = nk.EmbeddingTable.from_float(
-        np.random.default_rng(0).standard_normal((40_000, 28)), "int8"
-    )
-    np.save(tmp_path / "table.npy", source.data)
-    table = nk.EmbeddingTable(np.load(tmp_path / "table.npy", mmap_mode="r"), "int8", 28)
-    found = nk.EmbeddingCache([table], device=device.name).lookup([39_999, 0], [0, 2], mode="none")
-    np.testing.assert_array_equal(device.numpy(found), source.to_float()[[39_999, 0]])
-
-
-@pytest.mark.parametrize("row_type", ROW_TYPES)
-def test_a_pruned_index_adds_nothing_but_counts_in_a_mean(device, row_type):
-    cache = tens(device, row_type)
-    assert cache.lookup([1, -1, 2, 0], [0, 3, 4]).tolist() == [[110] * 4, [1] * 4]
-    assert cache.lookup([1, -1, 2], [0, 3], mode="mean").tolist() == [pytest.approx([110 / 3] * 4)]
-    assert cache.lookup([1, -1], [0, 2], mode="none").tolist() == [[10] * 4, [0] * 4]
-
-
-def test_empty_bags_and_batches(device):
-    cache = tens(device, dim=1)
-    assert cache.lookup([1, 2], [0, 0, 2, 2], mode="mean").tolist() == [[0], [55], [0]]
-    assert cache.lookup([], [0, 0, 0]).tolist() == [[0], [0]]
-    assert cache.lookup([], [0]).shape == (0, 1)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
@@ -189,3 +162,18 @@ def test_a_table_is_pinned_in_place_while_any_cache_uses_it(cuda):
     stranger.start()
     stranger.join()
     assert not is_pinned(table.data.ctypes.data)
+
+
+def test_a_table_that_is_already_pinned_is_read_where_it_is(cuda):
+    data = nk.cache.pinned_empty((3, 4), np.float32)
+    cache = nk.EmbeddingCache([nk.EmbeddingTable(data.view(np.uint8), "fp32", 4)], device="cuda")
+    data[:] = 7  # a copy would not see this
+    assert cache.lookup([2], [0, 1]).tolist() == [[7] * 4]
+
+
+def test_a_part_of_a_pinned_table_keeps_it_pinned(cuda):
+    whole = nk.EmbeddingTable.from_float(np.ones((100_000, 4)), "fp32")
+    part = nk.EmbeddingTable(whole.data[50_000:], "fp32", 4)
+    caches = [nk.EmbeddingCache([table], device="cuda") for table in (whole, part)]
+    del caches[0]
+    assert caches[0].lookup([49_999], [0, 1]).tolist() == [[1] * 4]

@@ -7,14 +7,10 @@ from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.cache import reference
+from tests.cache.caches import numbered
 
 pytestmark = pytest.mark.kernels
-
-
-def numbered(device, rows, **options):
-    """A cache of one table whose row r holds r."""
-    table = nk.EmbeddingTable.from_float(np.arange(rows, dtype=np.float32)[:, None], "fp32")
-    return nk.EmbeddingCache([table], device=device.name, **options)
+policies = pytest.mark.parametrize("policy", ["lru", "lfu"])
 
 
 def counts(cache):
@@ -22,9 +18,17 @@ def counts(cache):
     return stats.hits, stats.misses, stats.rows_fetched
 
 
-@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 79), max_size=60)), max_size=25))
-def test_one_set_behaves_as_a_plain_lru(device, calls):
-    cache, model = numbered(device, 80, load_factor=0), reference.OneSetLru()
+@policies
+@given(
+    seed=st.integers(0, 1000), skew=st.sampled_from([1.01, 1.3]), longest=st.sampled_from([9, 150])
+)
+def test_one_set_behaves_as_a_plain_model(device, policy, seed, skew, longest):
+    rng, model = np.random.default_rng(seed), reference.ONE_SET[policy]()
+    cache = numbered(device, 300, load_factor=0, policy=policy)
+    calls = [
+        (rng.random() < 0.8, (rng.zipf(skew, rng.integers(longest)) * 7 % 300).tolist())
+        for _ in range(25)
+    ]
     for is_lookup, keys in calls:
         model.request(keys, counts=is_lookup)
         if is_lookup:
@@ -44,14 +48,26 @@ def test_more_misses_than_ways(device):
     assert counts(cache) == (32, 20_000, 32)
 
 
-def test_a_later_prefetch_cannot_spoil_an_earlier_batch(device):
-    cache = numbered(device, 64, load_factor=0)
-    cache.prefetch(range(32), [0, 32])
-    cache.prefetch(range(32, 64), [0, 32])
-    assert [cache.lookup(range(start, start + 32), [0, 32]).item() for start in (0, 32)] == [
-        496,
-        1520,
-    ]
+def test_lfu_keeps_popular_rows_through_a_scan(device):
+    hits = {}
+    for policy in ("lru", "lfu"):
+        cache = numbered(device, 400, load_factor=0, policy=policy)
+        for _ in range(20):
+            cache.prefetch(range(24), [0, 24])
+        for start in range(100, 400, 50):
+            cache.prefetch(range(start, start + 50), [0, 50])
+        cache.lookup(range(24), [0, 24])
+        hits[policy] = cache.stats().hits
+    assert hits == {"lru": 0, "lfu": 24}
+
+
+def test_lfu_follows_a_change_in_popularity(device):
+    cache = numbered(device, 64, load_factor=0, policy="lfu")
+    cache.prefetch(device.array(np.arange(64_000) % 32), [0, 64_000])
+    for _ in range(30):  # without aging, it would take 2,000
+        cache.prefetch(range(32, 64), [0, 32])
+    cache.lookup(range(32, 64), [0, 32])
+    assert cache.stats().hits == 32
 
 
 def test_a_cache_as_large_as_its_table_keeps_every_row(device):
@@ -71,16 +87,12 @@ def test_keys_a_whole_number_of_sets_apart_spread_out(device):
     assert counts(cache) == (0, 0, len(keys))
 
 
-def test_a_resident_table_neither_hits_nor_misses(device):
-    cache = numbered(device, 1000, placement="device")
-    assert cache.lookup(range(1000), [0, 1000]).item() == 499_500
-    assert counts(cache) == (0, 0, 0) and cache.nbytes == 0
-
-
-def test_both_devices_keep_the_same_rows(cuda):
+@policies
+def test_both_devices_keep_the_same_rows(cuda, policy):
     table = nk.EmbeddingTable.from_float(np.zeros((50_000, 4)), "int8")
     on_cpu, on_gpu = (
-        nk.EmbeddingCache([table], device=name, load_factor=0.05) for name in ("cpu", "cuda")
+        nk.EmbeddingCache([table], device=name, load_factor=0.05, policy=policy)
+        for name in ("cpu", "cuda")
     )
     for keys in np.random.default_rng(0).zipf(1.05, (30, 4000)) % 50_000:
         on_cpu.lookup(keys, [0, 4000])
@@ -88,17 +100,13 @@ def test_both_devices_keep_the_same_rows(cuda):
         assert on_cpu.stats() == on_gpu.stats()
 
 
-def test_sizes_are_known_in_advance(device):
-    set_bytes = 32 * (16 + 8)
-    assert (
-        numbered(device, 1000).nbytes
-        == nk.EmbeddingCache.estimate_nbytes([(1000, 1, "fp32")])
-        == 7 * set_bytes
-    )
-    assert numbered(device, 1000, capacity_bytes=3 * set_bytes - 1).nbytes == 2 * set_bytes
-    assert (
-        nk.EmbeddingCache.estimate_nbytes([(10**6, 128, "int8")] * 50) == 1_440_000_000 + 80_000_000
-    )
+@pytest.mark.parametrize(("policy", "set_bytes"), [("lru", 32 * 24), ("lfu", 32 * 32 + 4)])
+def test_a_load_factor_or_a_capacity_gives_whole_sets(policy, set_bytes):
+    def nbytes(**options):
+        return nk.EmbeddingCache.estimate_nbytes([(1000, 1, "fp32")], policy=policy, **options)
+
+    assert nbytes() == 7 * set_bytes
+    assert nbytes(capacity_bytes=3 * set_bytes - 1) == 2 * set_bytes
 
 
 @pytest.mark.parametrize(

@@ -73,3 +73,31 @@ def test_values_that_a_type_cannot_hold_are_refused(row_type, value):
 def test_bad_tables_are_refused(data, row_type, dim, error, message):
     with pytest.raises(error, match=message):
         nk.EmbeddingTable(data, row_type, dim)
+
+
+def test_a_known_prepacked_row():
+    packed = np.frombuffer(bytes.fromhex("10 f2 00 38 00 bc"), np.uint8)[None]
+    table = nk.EmbeddingTable.from_torch_prepacked(packed, "int4")
+    assert table.to_float().tolist() == [[-1, -0.5, 0, 6.5]]
+
+
+@pytest.mark.parametrize(
+    ("packed", "row_type", "message"),
+    [
+        (np.zeros((2, 8), np.uint8), "int8", "packed has rows of 8 bytes"),
+        (np.zeros((2, 12), np.uint8), "fp16", "row_type is 'fp16'"),
+        (np.float32([[0, 1, 0], [0, 1, 1e6]]).view(np.uint8), "int8", "cannot hold in row 1"),
+    ],
+)
+def test_bad_prepacked_rows_are_refused(packed, row_type, message):
+    with pytest.raises(ValueError, match=message):
+        nk.EmbeddingTable.from_torch_prepacked(packed, row_type)
+
+
+@pytest.mark.parametrize("row_type", reference.ROW_TYPES)
+def test_a_table_without_rows(device, row_type):
+    table = nk.EmbeddingTable.from_float(np.zeros((0, 3)), row_type)
+    assert table.to_float().shape == (0, 3)
+    for placement in ("cache", "device"):
+        cache = nk.EmbeddingCache([table], device=device.name, placement=placement)
+        assert cache.lookup([-1], [0, 1]).tolist() == [[0] * 3]

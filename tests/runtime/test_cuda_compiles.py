@@ -1,16 +1,13 @@
 """Every CUDA kernel compiles, for the oldest GPU and for Hopper, with no GPU present."""
 
-import importlib
 import importlib.util
-import pkgutil
 import re
 
 import pytest
 
-import numbakern
+from numbakern.inventory import every_kernel
 from numbakern.runtime.cuda import compiler
 from numbakern.runtime.cuda.kernel import CudaKernel
-from numbakern.runtime.kernel import Variants
 from tests.runtime.subprocesses import run_code
 
 pytestmark = [
@@ -19,18 +16,7 @@ pytestmark = [
 ]
 
 
-def every_cuda_kernel():
-    found = {}
-    for module in pkgutil.walk_packages(numbakern.__path__, "numbakern."):
-        if not module.name.startswith("numbakern.runtime"):
-            for value in vars(importlib.import_module(module.name)).values():
-                for kernel in value if isinstance(value, Variants) else [value]:
-                    if isinstance(kernel, CudaKernel):
-                        found[kernel.name.removeprefix("numbakern.")] = kernel
-    return found
-
-
-KERNELS = every_cuda_kernel()
+KERNELS = every_kernel(CudaKernel)
 
 
 def test_every_family_has_kernels():

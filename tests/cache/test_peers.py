@@ -1,0 +1,51 @@
+"""Tables and results beside torch's and FBGEMM's CPU code, where those are installed."""
+
+import numpy as np
+import pytest
+
+import numbakern as nk
+from tests.cache.fbgemm_module import fbgemm_module
+from tests.cache.reference import ROW_TYPES
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.mark.parametrize(
+    ("row_type", "name", "tolerance"),
+    [("int8", "byte", 5e-3), ("int4", "4bit", 0), ("int2", "2bit", 0)],
+)
+def test_torch_s_prepacked_bags(device, row_type, name, tolerance):
+    def op(action):
+        return getattr(torch.ops.quantized, f"embedding_bag_{name}_{action}")
+
+    packed = op("prepack")(torch.randn(9000, 24, generator=torch.Generator().manual_seed(0)))
+    table = nk.EmbeddingTable.from_torch_prepacked(packed, row_type)
+    np.testing.assert_allclose(table.to_float(), op("unpack")(packed), atol=tolerance + 1e-6)
+    found = nk.EmbeddingCache([table], device=device.name).lookup([8999, 3, 4], [0, 2, 3])
+    expected = op("rowwise_offsets")(packed, torch.tensor([8999, 3, 4]), torch.tensor([0, 2]))
+    np.testing.assert_allclose(device.numpy(found), expected, atol=2 * tolerance + 1e-6)
+
+
+@pytest.mark.parametrize(("mode", "is_weighted"), [("sum", False), ("sum", True), ("mean", False)])
+def test_pooling_matches_fbgemm_s_cpu_module(device, mode, is_weighted):
+    pytest.importorskip("fbgemm_gpu")
+    rng, features = np.random.default_rng(0), [0, 1, 2, 2, 3, 4]
+    tables = [
+        nk.EmbeddingTable.from_float(rng.standard_normal((500, 16 + 8 * number)), row_type)
+        for number, row_type in enumerate(ROW_TYPES)
+    ]
+    offsets = np.append(0, rng.integers(0, 30, len(features) * 20).cumsum())
+    indices = rng.integers(0, 500, offsets[-1])
+    weights = rng.standard_normal(len(indices), np.float32) if is_weighted else None
+    expected = fbgemm_module(tables, mode, features)(
+        torch.from_numpy(indices).int(),
+        torch.from_numpy(offsets).int(),
+        torch.from_numpy(weights) if is_weighted else None,
+    )
+    found = nk.EmbeddingCache(tables, device=device.name, feature_table_map=features).lookup(
+        device.array(indices),
+        device.array(offsets),
+        mode=mode,
+        weights=device.array(weights) if is_weighted else None,
+    )
+    np.testing.assert_allclose(device.numpy(found), expected, atol=1e-4)
