@@ -10,14 +10,25 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numbakern as nk
-from bench import cache, linear, sampling
+from bench import cache, cache_workload, linear, sampling
 from bench.harness import Result, WrongResultError, measure
 from bench.setting import Setting
 from numbakern.runtime import hardware
 
 FAMILIES = {"sampling": sampling, "linear": linear, "cache": cache}
-_COLUMNS = "| {:<8} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {}"
-_TITLES = ("family", "case", "batch", "us", "GB/s", "limit us", "peer us", "speed-up", "peer")
+_COLUMNS = "| {:<8} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {:<28} | {}"
+_TITLES = (
+    "family",
+    "case",
+    "batch",
+    "us",
+    "GB/s",
+    "limit us",
+    "peer us",
+    "speed-up",
+    "peer",
+    "notes",
+)
 
 
 def _parse() -> argparse.Namespace:
@@ -65,6 +76,7 @@ def _parse() -> argparse.Namespace:
         "--ggml", type=Path, metavar="FOLDER", help="ggml's libraries (default: llama-cpp-python's)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    cache_workload.add_options(parser)
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"no family is called {min(unknown)!r}; choose from {', '.join(FAMILIES)}")
@@ -79,7 +91,8 @@ def _table_row(result: Result) -> str:
         name = result.peer + " (recorded)" * result.peer_is_recorded
         peer = f"{result.peer_us:.1f}", f"{result.peer_us / result.us:.2f}", name
     ours = f"{result.us:.1f}", f"{result.gb_per_s:.1f}", f"{result.limit_us:.1f}"
-    return _COLUMNS.format(result.family, result.case, result.batch, *ours, *peer)
+    details = "; ".join(f"{name} {value:.4g}" for name, value in result.details.items())
+    return _COLUMNS.format(result.family, result.case, result.batch, *ours, *peer, details)
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -112,5 +125,5 @@ def _run(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     try:
         _run(_parse())
-    except (WrongResultError, nk.CudaUnavailableError, ValueError) as error:
+    except (WrongResultError, nk.CudaUnavailableError, ValueError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -47,6 +47,8 @@ class Case:
     trials: Iterable[Trial]
     #: The rows of peer-times.csv whose times add up to the same work on a GPU.
     recorded_as: Sequence[str] = ()
+    #: Other figures, which a check or the timer may fill in.
+    details: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Result:
     peer_is_recorded: bool
     #: Every peer's time. `peer` is the fastest.
     peers: dict[str, float]
+    details: dict[str, float]
 
 
 def measure(case: Case, device: str, hardware: str) -> Result:
@@ -88,4 +91,5 @@ def measure(case: Case, device: str, hardware: str) -> Result:
         peers.get(peer),
         is_recorded,
         peers,
+        case.details,
     )

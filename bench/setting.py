@@ -24,6 +24,10 @@ class Setting:
     def to_numpy(self, array: Any) -> np.ndarray:
         return array.get() if self.is_gpu else np.asarray(array)
 
+    def wait(self) -> None:
+        if self.is_gpu:
+            self.xp.cuda.get_current_stream().synchronize()
+
     def timer(self, on_gpu: Timer) -> Timer:
         return on_gpu if self.is_gpu else timers.interleaved(self.options.seconds)
 

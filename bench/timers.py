@@ -99,3 +99,22 @@ def back_to_back(repeats: int) -> Timer:
         return statistics.median(_wall_us(run) for _ in range(5)) / repeats
 
     return _each(time_calls)
+
+
+def once_each(warm_up: int) -> Timer:
+    """`events` for the CPU, where calls that change what they work on cannot take turns."""
+    return _each(lambda calls: statistics.median([_wall_us(call) for call in calls][warm_up:]))
+
+
+def latencies(warm_up: int, wait: Callable[[], None], details: dict[str, float]) -> Timer:
+    """The median wall time of a call and a `wait`. Our 99th percentile goes into `details`."""
+
+    def timer(contestants: dict[str, Calls]) -> dict[str, float]:
+        times = {
+            name: [_wall_us(lambda call=call: (call(), wait())) for call in calls][warm_up:]
+            for name, calls in contestants.items()
+        }
+        details["99th percentile"] = statistics.quantiles(times["ours"], n=100)[-1]
+        return {name: statistics.median(some) for name, some in times.items()}
+
+    return timer

@@ -39,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         help="replay a .npy of item ids, or a .npz that has them as 'rows'",
     )
     add("--device", default="cpu", choices=("cpu", "cuda"), help="where the cache is")
+    add("--policy", default="lru", choices=("lru", "lfu"), help="which rows the cache keeps")
     add("--load-factor", type=float, default=0.05, help="the share of rows that the cache holds")
     add(
         "--row-type",
@@ -118,7 +119,9 @@ def main() -> None:
     else:
         tables = [random_table(options.rows, options, rng) for _ in range(options.tables)]
         requests = skewed(options, rng)
-    cache = nk.EmbeddingCache(tables, device=options.device, load_factor=options.load_factor)
+    cache = nk.EmbeddingCache(
+        tables, device=options.device, policy=options.policy, load_factor=options.load_factor
+    )
     xp: Any = np if options.device == "cpu" else importlib.import_module("cupy")
     print(
         f"{len(tables)} x {tables[0].rows:,} rows of {options.dim} {options.row_type} values: "

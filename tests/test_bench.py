@@ -1,8 +1,10 @@
 import json
 
+import numpy as np
 import pytest
 
-from bench import linear_report, recorded, sampling_report
+from bench import cache_report, linear_report, recorded, sampling_report
+from bench.cache_workload import draw_offsets
 from bench.harness import Case, Trial, WrongResultError, measure, require
 from tests.runtime.subprocesses import run_python
 
@@ -108,3 +110,29 @@ def test_a_run_gives_a_table_and_json(device, tmp_path):
     for result in results:
         (line,) = (line for line in printed.splitlines() if f"| {result['case']} " in line)
         assert f" {result['us']:.1f} |" in line and f" {result['limit_us']:.1f} |" in line
+
+
+@pytest.mark.parametrize(("tables", "batch", "count"), [(50, 100, 500_000), (3, 4, 12), (1, 1, 1)])
+def test_drawn_bags_are_valid_and_varied(tables, batch, count):
+    offsets = draw_offsets(np.random.default_rng(0), tables, batch, count)
+    lengths = np.diff(offsets)
+    assert (len(offsets), offsets[0], offsets[-1]) == (tables * batch + 1, 0, count)
+    assert lengths.min() >= 0 and (count == 1 or lengths.std() > 0)
+
+
+def test_every_cache_case_runs_at_another_shape(device, tmp_path):
+    np.save(tmp_path / "trace.npy", np.arange(8000) % 3200)
+    options = "--tables 3 --table-rows 900 --batches 4 --pooling 5 --cached-share 0.6 --seconds 0"
+    files = "--trace", tmp_path / "trace.npy", "--json", tmp_path / "results.json"
+    run_python("-m", "bench", "cache", "--device", device.name, *options.split(), *files)
+    listed = json.loads((tmp_path / "results.json").read_text())["results"]
+    results = {(result["case"], result["batch"]): result for result in listed}
+    assert not any(result["peer_is_recorded"] for result in listed)
+    assert results["serve all hits, varied", 4]["details"] == {"miss rate": 0}
+    assert results["lru uniform", 4]["details"]["miss rate"] == pytest.approx(0.8, abs=0.05)
+    assert results["trace, lru, 5%", 50]["details"]["miss rate"] > 0.95
+    small = results["serve small", 4]
+    assert small["details"]["99th percentile"] >= small["us"]
+    assert f"| serve small | {small['limit_us']:,.0f} | {small['us']:,.0f}; " in cache_report.table(
+        results
+    )

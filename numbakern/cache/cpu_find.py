@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 from numbakern.cache.misses import AHEAD, LISTED, TALLIES, WAYS, Scratch, enlist, misses_in
 from numbakern.cache.requests import (
+    ADDRESS,
     BAD,
     CACHED,
     FIELDS,
+    FIRST_KEY,
     NOWHERE,
     ROW_BYTES,
+    ROWS,
+    STRIDE,
     Request,
     clamp_offset,
     classify,
@@ -40,8 +44,9 @@ from numbakern.runtime.language import (
     local_record,
     trailing_zeros,
     u32,
+    u64,
 )
-from numbakern.runtime.operands import Integers
+from numbakern.runtime.operands import Integers, read_integer
 from numbakern.runtime.place import Place
 
 #: The positions that a task owns.
@@ -102,6 +107,18 @@ def find_bad_index(task: i64, state: State, request: Request) -> None:
 
 
 @helper
+def _address_resident_rows(request: Request, feature: Pointer[i64], first: i64, end: i64) -> i64:
+    """`classify` in a loop that can be vectorized. Give the number of bad indices."""
+    rows, start, stride, bad = feature[ROWS], feature[ADDRESS], feature[STRIDE], 0
+    indices = Integers(request.indices.data, request.indices.wide, i32(1), 0)
+    for position in range(first, end):
+        index = read_integer(indices, position)
+        request.addresses[position] = start + index * stride if u64(index) < u64(rows) else 0
+        bad += u64(index + 1) > u64(rows)
+    return bad
+
+
+@helper
 def _search(state: State, request: Request, wanted: _Wanted, count: i64) -> i64:
     """Point the hits at their slots, move the misses to the front, and give their number."""
     now, missed = u32(state.counters[CLOCK]), 0
@@ -132,6 +149,9 @@ def find_rows(task: i64, state: State, request: Request, scratch: Scratch, count
     misses, wanted, hits, missed, bad = misses_in(scratch), _wanted(), 0, 0, 0
     while first < end:
         feature, stop = _stretch(request, first, end)
+        if feature[FIRST_KEY] < 0 and request.batch and first >= request.starts[0]:
+            first, bad = stop, bad + _address_resident_rows(request, feature, first, stop)
+            continue
         count = 0
         for position in range(first, stop):
             kind, key, request.addresses[position] = classify(request, feature, position)

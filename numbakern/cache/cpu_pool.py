@@ -3,27 +3,30 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.cache.requests import BITS, DIM, ROW_BYTES, Pooling, Request, open_bag
+from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
 from numbakern.runtime.cpu.features import LANES
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import (
+    LINE,
     FloatVec,
     Vec,
     load,
-    prefetch_bytes,
+    prefetch,
+    prefetch_far,
     resize,
+    splat,
     store,
     unpack_bits,
 )
 from numbakern.runtime.language import (
-    Lanes,
     Pointer,
     address_of,
     cast,
     f32,
     fma,
     half_to_float,
+    halves_to_floats,
     helper,
     i64,
     local_array,
@@ -33,140 +36,155 @@ from numbakern.runtime.language import (
     u32,
     word_to_float,
 )
-from numbakern.runtime.operands import write_float
+from numbakern.runtime.operands import FLOAT32_CODE, write_float
 from numbakern.runtime.place import Place
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime.unrolling import span, unroll
 
 #: Columns that are summed in one go. Wider rows take several.
 _SPAN = 1024
-#: How many rows ahead to prefetch.
+#: How many rows ahead to prefetch, a line at a time between the additions.
 _AHEAD = 16
+#: How far ahead to ask for a bunch's first lines all at once. Each row is on another page, and
+#: only prefetches that stand close together have their addresses translated in parallel.
+_PAGES_AHEAD = 32
+#: With short bags, writing the result is the larger part.
+_BAGS_AHEAD = 4
 #: About how many rows a task adds up.
-_TASK_ROWS = 1024
+_TASK_ROWS = 2048
 #: Rows are added this many at a time, to sums that stay in registers meanwhile.
-_BUNCH = 8
+_BUNCH = 16
 #: The vectors of sums in registers.
 _REGISTERS = 8
 _sums, _held_sums = local_array(f32, _SPAN), local_array(FloatVec, _REGISTERS)
-_addresses, _weights = local_array(i64, _BUNCH), local_array(f32, _BUNCH)
 
 
 class _Bunch(NamedTuple):
     addresses: Pointer[i64]
-    weights: Pointer[f32]
+    later_addresses: Pointer[i64]
+    weights: Pointer[f32]  # or null
     size: i64
 
 
-def _float_terms(stored: Any, widen: Callable[..., Any]) -> tuple[Any, Any]:
-    """Make ``vector(row, column, weight)`` and ``scalar(...)``, which give weighted values."""
+def _float_codec(stored: Any, widen: Callable[..., Any]) -> tuple[Any, Any, Any]:
+    """Make ``header(row)``, which gives a scale and a bias, and ``vector(row, column)`` and
+    ``scalar(row, column)``, which give the values that those apply to.
+    """
     Stored = Vec(stored)
-
-    @helper
-    def vector(row: Pointer[u8], column: i64, weight: f32) -> Any:
-        return widen(resize(u32, load(Stored, cast(row, stored) + column))) * weight
-
-    @helper
-    def scalar(row: Pointer[u8], column: i64, weight: f32) -> f32:
-        return widen(cast(row, stored)[column]) * weight
-
-    return vector, scalar
+    return (
+        helper(lambda row: (f32(1), f32(0))),
+        helper(lambda row, column: widen(resize(u32, load(Stored, cast(row, stored) + column)))),
+        helper(lambda row, column: widen(cast(row, stored)[column])),
+    )
 
 
-def _code_terms(bits: int) -> tuple[Any, Any]:
-    """`_float_terms`, for rows of codes."""
+def _code_codec(bits: int) -> tuple[Any, Any, Any]:
+    """`_float_codec`, for rows of codes."""
     load_codes, mask = unpack_bits(bits), 2**bits - 1
 
     @helper
-    def decode(row: Pointer[u8], codes: Lanes, weight: f32) -> Lanes:
-        scale, bias = half_to_float(cast(row, u16)[0]), half_to_float(cast(row, u16)[1])
-        return fma(to_float(codes), scale * weight, bias * weight)
+    def vector(row: Pointer[u8], column: i64) -> Any:
+        return to_float(load_codes(row + (HEADER_BYTES + (column * bits >> 3))))
 
     @helper
-    def vector(row: Pointer[u8], column: i64, weight: f32) -> Any:
-        return decode(row, load_codes(row + (HEADER_BYTES + (column * bits >> 3))), weight)
+    def scalar(row: Pointer[u8], column: i64) -> f32:
+        return to_float(row[HEADER_BYTES + (column * bits >> 3)] >> (column * bits & 7) & mask)
 
-    @helper
-    def scalar(row: Pointer[u8], column: i64, weight: f32) -> f32:
-        byte = row[HEADER_BYTES + (column * bits >> 3)]
-        return decode(row, byte >> (column * bits & 7) & mask, weight)
-
-    return vector, scalar
+    return helper(lambda row: halves_to_floats(cast(row, u32)[0])), vector, scalar
 
 
-def _bunch_adder(vector: Callable[..., Any], scalar: Callable[..., Any]) -> Callable[..., Any]:
+def _bunch_adder(bits: int, header: Any, vector: Any, scalar: Any) -> Callable[..., Any]:
     """Make ``add_bunch(bunch, sums, start, width)``, for `width` columns from `start`."""
+    header_bytes = HEADER_BYTES if bits <= 8 else 0
+
+    @helper
+    def factors(bunch: _Bunch, number: i64) -> tuple[f32, f32]:
+        scale, bias = header(cast(bunch.addresses[number], u8))
+        if not address_of(bunch.weights):
+            return scale, bias
+        weight = bunch.weights[number]
+        return scale * weight, bias * weight if header_bytes else bias
 
     @helper
     def add_vectors(bunch: _Bunch, sums: Pointer[f32], column: i64, vectors: i64) -> None:
         # `column` is whole vectors already. Masking it shows that to the compiler.
-        held = _held_sums()
+        held, biases, column = _held_sums(), f32(0), column & -LANES
+        last_byte = header_bytes + ((column + vectors * LANES) * bits >> 3) - 1
         for i in unroll(_REGISTERS):
             if i < vectors:
                 held[i] = load(FloatVec, sums + i * LANES)
-        for number in range(bunch.size):
-            row, weight = cast(bunch.addresses[number], u8), bunch.weights[number]
-            for i in unroll(_REGISTERS):
-                if i < vectors:
-                    held[i] += vector(row, (column & -LANES) + i * LANES, weight)
+        for number in span(0, bunch.size, 1):
+            later = cast(bunch.later_addresses[number] + last_byte, u8)
+            for line in unroll(_REGISTERS * LANES * bits // 8 // LINE + 1):
+                if line * LINE < vectors * LANES * bits // 8:
+                    prefetch(later + -line * LINE)
+            if bunch.addresses[number]:
+                scale, bias = factors(bunch, number)
+                row, biases = cast(bunch.addresses[number], u8), biases + bias
+                for i in unroll(_REGISTERS):
+                    if i < vectors:
+                        held[i] = fma(vector(row, column + i * LANES), scale, held[i])
         for i in unroll(_REGISTERS):
             if i < vectors:
-                store(sums + i * LANES, held[i])
+                store(sums + i * LANES, held[i] + biases)
 
     @helper
     def add_bunch(bunch: _Bunch, sums: Pointer[f32], start: i64, width: i64) -> None:
         wide, whole = width & -(_REGISTERS * LANES), width & -LANES
-        for at in range(0, wide, _REGISTERS * LANES):
+        for at in span(0, wide, _REGISTERS * LANES):
             add_vectors(bunch, sums + at, start + at, _REGISTERS)
-        for at in range(wide, whole, LANES):
+        for at in span(wide, whole, LANES):
             add_vectors(bunch, sums + at, start + at, 1)
-        for at in range(whole, width):
-            for number in range(bunch.size):
-                sums[at] += scalar(
-                    cast(bunch.addresses[number], u8), start + at, bunch.weights[number]
-                )
+        for number in span(0, bunch.size if whole < width else 0, 1):
+            prefetch(cast(bunch.later_addresses[number], u8) + ((start + whole) * bits >> 3))
+            if bunch.addresses[number]:
+                scale, bias = factors(bunch, number)
+                for at in span(whole, width, 1):
+                    sums[at] += fma(
+                        scalar(cast(bunch.addresses[number], u8), start + at), scale, bias
+                    )
 
     return add_bunch
 
 
-_add_fp32 = _bunch_adder(*_float_terms(u32, word_to_float))
-_add_fp16 = _bunch_adder(*_float_terms(u16, half_to_float))
-_add_int8, _add_int4, _add_int2 = (_bunch_adder(*_code_terms(bits)) for bits in (8, 4, 2))
+_add_fp32 = _bunch_adder(32, *_float_codec(u32, word_to_float))
+_add_fp16 = _bunch_adder(16, *_float_codec(u16, half_to_float))
+_add_int8, _add_int4, _add_int2 = (_bunch_adder(bits, *_code_codec(bits)) for bits in (8, 4, 2))
 
 
 @helper
-def _gather(
-    request: Request,
-    pooling: Pooling,
-    feature: Pointer[i64],
-    first: i64,
-    end: i64,
-    empty: _Bunch,
-) -> _Bunch:
-    """Fill `empty` with these positions' rows, and prefetch later ones."""
-    addresses, weights, size = empty
-    for position in range(first, end):
-        later = request.addresses[min(position + _AHEAD, request.positions - 1)]
-        prefetch_bytes(cast(later, u8), feature[ROW_BYTES])
-        addresses[size] = request.addresses[position]
-        weights[size] = pooling.weights[position] if address_of(pooling.weights) else f32(1)
-        size += addresses[size] != 0
-    return _Bunch(addresses, weights, size)
+def _bunch_at(request: Request, pooling: Pooling, first: i64, end: i64) -> _Bunch:
+    size = min(end - first, _BUNCH)
+    later = request.addresses + min(first + _AHEAD, request.positions - size)
+    far = request.addresses + min(first + _PAGES_AHEAD, request.positions - size)
+    for number in span(0, size, 1):
+        prefetch_far(cast(far[number], u8))
+    weights = pooling.weights + first if address_of(pooling.weights) else pooling.weights
+    return _Bunch(request.addresses + first, later, weights, size)
+
+
+@helper
+def _write(pooling: Pooling, start: i64, sums: Pointer[f32], width: i64, factor: f32) -> None:
+    whole = width & -LANES if pooling.out.code == FLOAT32_CODE else 0
+    for at in span(0, whole, LANES):
+        out = cast(pooling.out.data, f32) + (start + at)
+        prefetch(out + _BAGS_AHEAD * pooling.columns)
+        store(out, load(FloatVec, sums + at) * factor)
+    for at in range(whole, width):
+        write_float(pooling.out, start + at, sums[at] * factor)
 
 
 @CpuKernel
 def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bags: i64) -> None:
     """A task owns `task_bags` bags, and their parts of the result."""
-    sums, empty = _sums(), _Bunch(_addresses(), _weights(), 0)
+    sums = _sums()
     for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
         feature, first, end, start, factor = open_bag(request, pooling, bag)
-        for column in range(0, feature[DIM], _SPAN):
+        for column in span(0, feature[DIM], _SPAN):
             width = min(feature[DIM] - column, _SPAN)
-            for at in range(width):
-                sums[at] = f32(0)
+            for at in span(0, width, LANES):
+                store(sums + at, splat(FloatVec, 0))
             for position in range(first, end, _BUNCH):
-                bunch = _gather(
-                    request, pooling, feature, position, min(position + _BUNCH, end), empty
-                )
+                bunch = _bunch_at(request, pooling, position, end)
                 if feature[BITS] == 8:
                     _add_int8(bunch, sums, column, width)
                 elif feature[BITS] == 4:
@@ -177,8 +195,7 @@ def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bag
                     _add_fp16(bunch, sums, column, width)
                 else:
                     _add_fp32(bunch, sums, column, width)
-            for at in range(width):
-                write_float(pooling.out, start + column + at, sums[at] * factor)
+            _write(pooling, start + column, sums, width, factor)
 
 
 def pool(place: Place, request: Request, pooling: Pooling, bags: int, widest: int) -> None:

@@ -52,6 +52,11 @@ def _victim(state: State, first: i64, now: u32) -> i64:
 
 
 @helper
+def _tag(state: State, misses: Misses, leader: i32) -> u32:
+    return home_of(misses.keys[leader], state.sets)[1]
+
+
+@helper
 def _past_uses(state: State, home: i64, tag: u32) -> Pointer[u8]:
     return state.history + (home * HISTORY + (scramble(tag) & HISTORY - 1))
 
@@ -64,18 +69,12 @@ def _remember(state: State, home: i64, tag: u32, uses: i64) -> None:
 
 @helper
 def _count_misses(state: State, misses: Misses, chief: i64) -> None:
-    """Add each leader's history to its merit, and then record the sums.
-
-    Two passes, since leaders that share a count must not see each other in the chain's order.
-    """
+    """Add each leader's history to its merit."""
     home, leader = misses.sets[chief], i32(chief)
+    wear = i64(state.wear[home])
     while leader != NONE:
-        past = _past_uses(state, home, home_of(misses.keys[leader], state.sets)[1])
-        misses.merits[leader] = min(misses.merits[leader] + i64(past[0]), MOST_USES)
-        leader = misses.links[leader]
-    leader, wear = i32(chief), i64(state.wear[home])
-    while leader != NONE:
-        _remember(state, home, home_of(misses.keys[leader], state.sets)[1], misses.merits[leader])
+        past = _past_uses(state, home, _tag(state, misses, leader))[0]
+        misses.merits[leader] = min(misses.merits[leader] + i64(past), MOST_USES)
         leader, wear = misses.links[leader], wear + 1
     state.wear[home] = min(wear, HALF_LIFE)
 
@@ -105,11 +104,17 @@ def _admit_to_set(state: State, misses: Misses, chief: i64, now: u32) -> i64:
                 break
             _remember(state, home, state.tags[slot], i64(_uses(state, slot)))
             state.uses[slot] = misses.merits[leader]
-        state.tags[slot], state.stamps[slot] = home_of(misses.keys[leader], state.sets)[1], now
+        state.tags[slot], state.stamps[slot] = _tag(state, misses, leader), now
         grant(misses, state.slots, leader, slot)
         leader, admitted = misses.links[leader], admitted + 1
-    if is_lfu(state) and state.wear[home] == HALF_LIFE:
-        _halve_counts(state, home)
+    if is_lfu(state):
+        for _ in span(admitted, WAYS, 1):  # as far as the chain is sorted
+            if leader == NONE:
+                break
+            _remember(state, home, _tag(state, misses, leader), misses.merits[leader])
+            leader = misses.links[leader]
+        if state.wear[home] == HALF_LIFE:
+            _halve_counts(state, home)
     return admitted
 
 

@@ -20,6 +20,7 @@ def fbgemm_module(tables, mode="sum", feature_table_map=None):
         feature_table_map,
         pooling_mode=fbgemm.PoolingMode[mode.upper()],
         device="cpu",
+        bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
         output_dtype=fbgemm.SparseType.FP32,
     )
     module.initialize_weights()

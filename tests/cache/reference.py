@@ -86,15 +86,14 @@ class OneSetLfu(OneSetLru):
             min(n + keys.count(key), 255) for n, key in zip(self.uses, self.keys, strict=True)
         ]
         merits = {key: min(keys.count(key) + self.history[self.cell(key)], 255) for key in missing}
-        for key, merit in merits.items():
-            self.remember(key, merit)
-        ways = sorted(self.unused_ways(), key=self.uses.__getitem__)
-        for way, key in zip(ways, sorted(missing, key=lambda key: -merits[key]), strict=False):
-            if self.uses[way] > merits[key]:
-                break
-            self.remember(self.keys[way], self.uses[way])
-            self.uses[way] = merits[key]
-            self.fill(way, key)
+        best = sorted(missing, key=lambda key: -merits[key])[:32]
+        for way in sorted(self.unused_ways(), key=self.uses.__getitem__):
+            if best and self.uses[way] <= merits[best[0]]:
+                self.remember(self.keys[way], self.uses[way])
+                self.uses[way] = merits[best[0]]
+                self.fill(way, best.pop(0))
+        for key in best:
+            self.remember(key, merits[key])
         self.wear += len(missing)
         if self.wear >= 128:
             self.uses, self.history = ([n // 2 for n in some] for some in (self.uses, self.history))

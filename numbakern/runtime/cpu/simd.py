@@ -268,13 +268,16 @@ largest = _reduction(lambda b, vec, x, y: b.select(_comparison(">")(b, vec, x, y
 
 def unpack_bits(bits: int) -> Any:
     """Make ``load(pointer)``, which reads a `WordVec` of fields of `bits` bits, lowest first."""
-    packed, per_byte = ir.VectorType(ir.IntType(8), LANES * bits // 8), 8 // bits
+    # Whole words spread over the lanes in one instruction, where narrower pieces would take two.
+    piece = bits if bits >= 8 else min(LANES * bits, 32)
+    packed, per_piece = ir.VectorType(ir.IntType(piece), LANES * bits // piece), piece // bits
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         source = builder.load(builder.bitcast(args[0], packed.as_pointer()), align=1)
-        spread = pick_lanes(builder, source, (lane // per_byte for lane in range(LANES)))
-        shifts = WordVec.llvm([lane % per_byte * bits for lane in range(LANES)])
-        fields = builder.lshr(builder.zext(spread, WordVec.llvm), shifts)
+        if piece < 32:
+            source = builder.zext(source, ir.VectorType(_I32, packed.count))
+        spread = pick_lanes(builder, source, (lane // per_piece for lane in range(LANES)))
+        fields = builder.lshr(spread, WordVec.llvm([i % per_piece * bits for i in range(LANES)]))
         return builder.and_(fields, WordVec.llvm([2**bits - 1] * LANES))
 
     return primitive(lambda pointer: (WordVec(pointer), emit))

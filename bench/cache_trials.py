@@ -1,0 +1,58 @@
+"""What the cache benchmark's two kinds of cases share."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bench import limit, timers
+from bench.cache_workload import Request, Workload
+from bench.harness import Calls, Timer, Trial
+from bench.setting import Setting
+
+WARM_UP, TIMED = 5, 100
+
+
+class Bags(NamedTuple):
+    batch: int
+    pooling: int
+    is_varied: bool
+
+    def requests(self, work: Workload, count: int, is_zipf: bool = False) -> list[Request]:
+        return work.requests(count, *self, is_zipf)
+
+
+class Prepared(NamedTuple):
+    trial: Trial
+    nbytes: int
+    timer: Timer
+    details: dict[str, float]
+
+
+def repeating(setting: Setting) -> Timer:
+    """For calls that may be made again and again."""
+    return setting.timer(timers.events(WARM_UP))
+
+
+def in_sequence(setting: Setting) -> Timer:
+    """For calls that each change the cache."""
+    return timers.events(WARM_UP) if setting.is_gpu else timers.once_each(WARM_UP)
+
+
+def repeats(setting: Setting) -> int:
+    return WARM_UP + TIMED if setting.is_gpu else 8
+
+
+def reads(setting: Setting, nbytes: int) -> Calls:
+    """Reads of `nbytes` in one run each, which random rows cannot match."""
+    buffers = [setting.xp.ones(max(nbytes, 16) & -16, np.uint8) for _ in range(8)]
+    return [limit.reader(buffer) for buffer in buffers] * 3
+
+
+def copies(setting: Setting, nbytes: int) -> Calls:
+    """The same, from where the tables are."""
+    if not setting.is_gpu or not nbytes:
+        return reads(setting, nbytes)
+    pinned, target = setting.xp.cuda.alloc_pinned_memory(nbytes), setting.xp.empty(nbytes, np.uint8)
+    return [lambda: target.data.copy_from_host_async(pinned.ptr, nbytes)] * 25
