@@ -1,5 +1,6 @@
 """FBGEMM's choice of victims, way for way, on both devices."""
 
+from numbakern.cache.bitonic import rank_ways
 from numbakern.cache.fbgemm_state import (
     CALLS,
     DISTINCT,
@@ -26,9 +27,7 @@ from numbakern.runtime.language import Pointer, helper, i32, i64, local_array
 from numbakern.runtime.sweep import Sweep, add_up, my_items, prefetch, wait_for_inputs
 from numbakern.runtime.unrolling import unroll
 
-#: The stages of a bitonic network. It is not stable, and so decides which of equal ways goes first.
-_MASKS = (1, 3, 1, 7, 2, 1, 15, 4, 2, 1, 31, 8, 4, 2, 1)
-_STAGES = len(_MASKS)
+
 #: Ways in a word of a ranking, at five bits each.
 _PACKED = 12
 _costs, _ways, _ranking = local_array(i64, WAYS), local_array(i32, WAYS), local_array(i64, 3)
@@ -55,15 +54,8 @@ def _rank(ways: Ways, policy: Policy, first: i64) -> tuple[i64, i64, i64]:
     """The set's ways, cheapest first. They are packed, since registers cannot be indexed."""
     costs, order, ranking = _costs(), _ways(), _ranking()
     for way in unroll(WAYS):
-        costs[way], order[way] = _cost(ways, policy, first + way), way
-    for stage in unroll(_STAGES):
-        for low in unroll(WAYS):
-            high = low ^ _MASKS[stage]
-            if low < high:
-                a, b, way_a, way_b = costs[low], costs[high], order[low], order[high]
-                swapped = i32(-i32(a > b) & (way_a ^ way_b))
-                costs[low], costs[high] = min(a, b), max(a, b)
-                order[low], order[high] = way_a ^ swapped, way_b ^ swapped
+        costs[way] = _cost(ways, policy, first + way)
+    rank_ways(costs, order)
     ranking[0] = ranking[1] = ranking[2] = 0
     for place in unroll(WAYS):
         ranking[place // _PACKED] |= i64(order[place]) << place % _PACKED * 5
@@ -99,7 +91,9 @@ def admit(task: i64, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch)
     for number in my_items(task, count):
         later = misses.sets[min(number + AHEAD, count - 1)] * WAYS
         for line in unroll(WAYS // 8):
-            prefetch((ways.tags if policy.is_lfu else policy.values) + (later + 8 * line))
+            prefetch(ways.tags + (later + 8 * line))
+            if not policy.is_lfu:
+                prefetch(policy.values + (later + 8 * line))
         if misses.is_chief[number]:
             _admit_to_set(ways, policy, slots, misses, number)
 

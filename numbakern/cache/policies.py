@@ -118,6 +118,18 @@ def _admit_to_set(state: State, misses: Misses, chief: i64, now: u32) -> i64:
     return admitted
 
 
+@helper
+def _prefetch_set(state: State, home: i64) -> None:
+    for half in unroll(2):
+        slot = home * WAYS + half * WAYS // 2
+        prefetch(state.tags + slot)
+        prefetch(state.stamps + slot)
+        if is_lfu(state):
+            prefetch(state.uses + slot)
+            prefetch(state.history + (home * HISTORY + half * HISTORY // 2))
+            prefetch(state.wear + home)
+
+
 @Sweep
 def admit(task: i64, state: State, scratch: Scratch) -> None:
     """An item is a miss. A chief's thread owns its set's metadata and its chain."""
@@ -125,10 +137,7 @@ def admit(task: i64, state: State, scratch: Scratch) -> None:
     misses, admitted = misses_in(scratch), 0
     count = misses.tallies[LISTED]
     for number in my_items(task, count):
-        later = misses.sets[min(number + AHEAD, count - 1)] * WAYS
-        for half in (0, WAYS // 2):
-            prefetch(state.tags + (later + half))
-            prefetch(state.stamps + (later + half))
+        _prefetch_set(state, misses.sets[min(number + AHEAD, count - 1)])
         if misses.is_chief[number]:
             admitted += _admit_to_set(state, misses, number, u32(state.counters[CLOCK]))
     add_up(state.counters + ROWS_FETCHED, admitted)

@@ -7,7 +7,7 @@ than a register; LLVM then splits it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -202,6 +202,11 @@ def view(kind: Any, value: Any) -> Typed:
     """The same bits as a vector of another type."""
     vec = kind.instance_type
     return vec(kind, value), lambda c, builder, s, args: builder.bitcast(args[1], vec.llvm)
+
+
+def shuffler(lanes: Sequence[int]) -> Any:
+    """Make ``shuffle(vec)``, whose lane `i` is lane ``lanes[i]`` of a vector of the same size."""
+    return primitive(lambda vec: (vec(vec), lambda c, b, s, args: pick_lanes(b, args[0], lanes)))
 
 
 @primitive
