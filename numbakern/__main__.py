@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
 import numbakern as nk
 from numbakern.demo import DEMOS, Stage
-from numbakern.runtime import hardware
+from numbakern.precompile import Target, default_workers, precompile
+from numbakern.runtime import hardware, kernel_cache
+from numbakern.runtime.cuda.requirements import OLDEST_CAPABILITY
+from numbakern.runtime.dispatch import place_named
 
 
 def _run_on(device: str) -> bool:
@@ -28,14 +33,65 @@ def _run_on(device: str) -> bool:
     return all_right
 
 
-def main(arguments: list[str] | None = None) -> int:
+def _capability(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)\.(\d)", text)
+    if not match or (int(match[1]), int(match[2])) < OLDEST_CAPABILITY:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a compute capability from 7.5 up")
+    return int(match[1]), int(match[2])
+
+
+def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m numbakern", description=__doc__)
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), help="default: the CPU, and a GPU if there is one"
     )
     parser.add_argument("--version", action="version", version=nk.__version__)
-    chosen = parser.parse_args(arguments).device
+    add = parser.add_argument_group("compiling ahead of time").add_argument
+    add(
+        "--precompile",
+        nargs="*",
+        metavar="WORD",
+        help="fill the kernel cache instead: with every kernel, or those with a WORD in their names",
+    )
+    add(
+        "--capability",
+        nargs="+",
+        type=_capability,
+        metavar="X.Y",
+        help="compile for these GPUs, which need not be here (default: the current GPU)",
+    )
+    add("--jobs", type=int, metavar="N", help="processes (default: one for each core, up to 16)")
+    options = parser.parse_args(arguments)
+    if options.precompile is None and (options.capability or options.jobs is not None):
+        parser.error("--capability and --jobs need --precompile")
+    if options.capability and options.device == "cpu":
+        parser.error("--capability is for GPUs, and --device is cpu")
+    if options.jobs is not None and options.jobs < 1:
+        parser.error(f"--jobs is {options.jobs}; expected 1 or more")
+    return options
+
+
+def _precompile(options: argparse.Namespace, devices: list[str]) -> int:
+    targets: list[Target] = [None] * ("cpu" in devices)
+    targets += [(capability, capability) for capability in options.capability or ()]
+    try:
+        if "cuda" in devices and not options.capability:
+            place: Any = place_named("cuda")
+            targets.append((place.gpu.features, place.gpu.capability))
+        count = precompile(targets, options.precompile, options.jobs or default_workers())
+    except (ValueError, nk.CudaUnavailableError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    print(f"{count} kernels are in {kernel_cache.folder()}")
+    return 0
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parse(arguments)
+    chosen = options.device
     devices = [chosen] if chosen else hardware.devices()
+    if options.precompile is not None:
+        return _precompile(options, devices)
     print(
         f"numbakern {nk.__version__}. Times are for ordinary calls on one input, Python included."
     )

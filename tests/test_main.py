@@ -1,5 +1,10 @@
+import pytest
+
 import numbakern as nk
 from numbakern.__main__ import main
+from numbakern.sampling.cuda import nan_finder
+from tests.runtime.subprocesses import run_code, run_python
+from tests.runtime.test_kernel_cache import FIRST_CALL
 
 
 def test_the_built_in_run_checks_all_three_families(device, capsys):
@@ -22,3 +27,35 @@ def test_the_built_in_run_notices_wrong_results(monkeypatch, capsys):
     assert main(["--device", "cpu"]) == 1
     printed = capsys.readouterr().out
     assert printed.count("WRONG") == 4 and " correct " not in printed
+
+
+def test_precompiled_kernels_serve_a_new_process(device, tmp_path):
+    words = "--precompile", "tiles", "--device", device.name
+    printed = run_python("-m", "numbakern", *words, NUMBAKERN_CACHE_DIR=tmp_path)
+    assert printed.endswith(f" kernels are in {tmp_path}")
+    code = FIRST_CALL.format(device=device.name)
+    assert run_code(code, NUMBAKERN_CACHE_DIR=tmp_path) == "[[2.0, 3.0]] False"
+
+
+@pytest.mark.compiles_cuda
+def test_precompiling_for_gpus_that_are_not_here(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("numba_cuda")
+    monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
+    assert (
+        main(["--precompile", "nan_finder", "--device", "cuda", "--capability", "8.0", "9.0"]) == 0
+    )
+    assert "2/2" in capsys.readouterr().err
+    monkeypatch.setattr(nan_finder, "ptx", lambda capability: pytest.fail("it compiled again"))
+    assert nan_finder.code((8, 0), (8, 0))[1] != nan_finder.code((9, 0), (9, 0))[1]
+
+
+@pytest.mark.parametrize(
+    ("word", "message"), [("q9", "contains 'q9'"), ("q4", "cannot be written")]
+)
+def test_precompiling_says_when_it_would_store_nothing(
+    tmp_path, monkeypatch, capsys, word, message
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path / "file"))
+    assert main(["--precompile", word, "--device", "cpu"]) == 1
+    assert message in capsys.readouterr().err

@@ -16,12 +16,12 @@ from numbakern.cache.fbgemm_arguments import (
     state,
 )
 from numbakern.cache.fbgemm_state import Backing, Bags, Policy, Ways
-from numbakern.cache.misses import MOST_POSITIONS, WAYS
+from numbakern.cache.misses import WAYS
 from numbakern.runtime.checks import check_integer, check_ndim
 from numbakern.runtime.dispatch import Backends, place_of
 from numbakern.runtime.dtypes import INT32, INT64, UINT8
 from numbakern.runtime.operands import ABSENT, IN_ORDER, integers
-from numbakern.runtime.place import Array, Output, Place
+from numbakern.runtime.place import MOST_ENTRIES, Array, Output, Place
 
 BACKENDS = Backends("numbakern.cache")
 
@@ -222,7 +222,7 @@ def _populate(
     sets = len(check_ways(place, lxu_cache_state))
     cached = place.view("lxu_cache_weights", lxu_cache_weights)
     check_ndim("lxu_cache_weights", cached, 2)
-    width = check_integer("the width of lxu_cache_weights", cached.shape[1], 0, MOST_POSITIONS)
+    width = check_integer("the width of lxu_cache_weights", cached.shape[1], 0, MOST_ENTRIES)
     tags = state(place, "lxu_cache_state", lxu_cache_state, (sets, WAYS), INT64)
     rows = state(place, "lxu_cache_weights", lxu_cache_weights, (sets * WAYS, width), UINT8)
     if not keys.size:

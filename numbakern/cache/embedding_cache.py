@@ -213,12 +213,8 @@ class EmbeddingCache:
             place.small("indices", indices, INTEGERS),
             place.small("offsets", offsets, INTEGERS),
         )
-        for name, array in (("indices", indices), ("offsets", offsets)):
-            check_ndim(name, array, 1)
-            if array.size > misses.MOST_POSITIONS:
-                raise ValueError(
-                    f"{name} has {array.size} entries; expected {misses.MOST_POSITIONS} at most"
-                )
+        check_ndim("indices", indices, 1)
+        check_ndim("offsets", offsets, 1)
         batch, spare = divmod(offsets.size - 1, self._features)
         if spare or batch < 0:
             raise ValueError(

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from numbakern.cache.fbgemm_state import STATS, Backing, Ways
-from numbakern.cache.misses import MOST_POSITIONS, MOST_SETS, WAYS
+from numbakern.cache.misses import MOST_SETS, WAYS
 from numbakern.runtime.array_kinds import is_on_gpu
 from numbakern.runtime.checks import check_dtype, check_integer, check_ndim, check_shape, is_list
 from numbakern.runtime.cpu.place import HOST
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import INT32, INT64, INTEGERS, UINT8
 from numbakern.runtime.operands import integers
-from numbakern.runtime.place import Array, Native, Output, Place
+from numbakern.runtime.place import MOST_ENTRIES, Array, Native, Output, Place
 
 INT64_RANGE = -(2**63), 2**63 - 1
 #: A GPU reads tags this many bytes at a time.
@@ -29,9 +29,9 @@ def place_of_first_array(**arguments: Array) -> Place:
 
 
 def read_vector(
-    place: Place, name: str, value: Array, least: int = 0, most: int = MOST_POSITIONS
+    place: Place, name: str, value: Array, least: int = 0, most: int = MOST_ENTRIES
 ) -> Native:
-    array = place.small(name, value, INTEGERS)
+    array = place.small(name, value, INTEGERS, max(most, MOST_ENTRIES))
     check_ndim(name, array, 1)
     if not least <= array.size <= most:
         expected = least if least == most else f"{least} to {most}"

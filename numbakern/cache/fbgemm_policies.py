@@ -27,7 +27,6 @@ from numbakern.runtime.language import Pointer, helper, i32, i64, local_array
 from numbakern.runtime.sweep import Sweep, add_up, my_items, prefetch, wait_for_inputs
 from numbakern.runtime.unrolling import unroll
 
-
 #: Ways in a word of a ranking, at five bits each.
 _PACKED = 12
 _costs, _ways, _ranking = local_array(i64, WAYS), local_array(i32, WAYS), local_array(i64, 3)

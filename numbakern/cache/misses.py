@@ -27,8 +27,6 @@ from numbakern.runtime.unrolling import unroll
 WAYS = 32
 #: Slots are int32.
 MOST_SETS = 2**31 // WAYS - 1
-#: So are positions and numbers.
-MOST_POSITIONS = 2**31 - 1
 #: No number, set, way or slot.
 NONE = -1
 #: How many items ahead the CPU prefetches, since every access is to a random place.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from numbakern.cache.sets import COUNTERS, SET_BYTES, State
 from numbakern.cache.table import EmbeddingTable
 from numbakern.runtime.dispatch import place_named
 from numbakern.runtime.dtypes import INT64
+from numbakern.runtime.locks import fork_safe_lock
 from numbakern.runtime.operands import ABSENT
 
 
@@ -54,7 +54,7 @@ class Storage:
 
     def __init__(self, place: Any, plan: Plan, tables: Sequence[EmbeddingTable]) -> None:
         self.device, self.plan, self.tables = place.device, plan, tables
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._fence = place.fence() if place.is_gpu else None
         sizes = [row_types.row_bytes(table.row_type, table.dim) for table in tables]
         described = list(zip(tables, sizes, plan.first_keys, strict=True))

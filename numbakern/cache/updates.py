@@ -1,7 +1,6 @@
 """Writing new rows through to a table, and to every copy that any cache has of them."""
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +14,12 @@ from numbakern.cache.storage import Storage
 from numbakern.cache.table import EmbeddingTable
 from numbakern.runtime.dispatch import place_named
 from numbakern.runtime.language import Pointer, address_of, cast, i64, u8
+from numbakern.runtime.locks import fork_safe_lock
 from numbakern.runtime.sweep import Sweep, my_items, wait_for_inputs
 from numbakern.runtime.unrolling import span
 
 #: Held while a table is written or copied. Only its holder takes several caches' turns.
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 _storages: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 

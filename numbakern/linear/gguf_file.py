@@ -7,7 +7,6 @@ import math
 import mmap
 import os
 import re
-import threading
 import weakref
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from pathlib import Path
@@ -22,6 +21,7 @@ from numbakern.linear.gguf_header import Tensor, check_start, read_header
 from numbakern.linear.matrix import QuantizedMatrix
 from numbakern.runtime.dispatch import place_named
 from numbakern.runtime.dtypes import UINT8
+from numbakern.runtime.locks import fork_safe_lock
 from numbakern.runtime.progress import with_progress
 
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
@@ -90,7 +90,7 @@ class GgufModel(Mapping[str, Any]):
         self.metadata = metadata
         self._tensors, self._device = tensors, device
         self._built: dict[str, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)

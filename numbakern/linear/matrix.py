@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 from numbakern.linear.format import Format
@@ -12,6 +11,7 @@ from numbakern.runtime.array_kinds import is_torch, wrong_device
 from numbakern.runtime.checks import check_dtype, check_ndim
 from numbakern.runtime.dispatch import Backends, place_named, place_of
 from numbakern.runtime.dtypes import UINT8
+from numbakern.runtime.locks import fork_safe_lock
 from numbakern.runtime.place import Array, Native, Place
 
 BACKENDS = Backends("numbakern.linear")
@@ -45,7 +45,7 @@ class QuantizedMatrix:
         self._tiles: Tiles | None = None
         #: On a GPU, the end of the repack, and the bytes that it reads, until it has finished.
         self._repacking: tuple[Any, Native] | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -18,6 +18,8 @@ Native = Any
 
 #: Scratch pieces start on a multiple of this, which suits every vector width and cache line.
 ALIGNMENT = 256
+#: In an array of indices or settings.
+MOST_ENTRIES = 2**31 - 1
 
 
 def piece_starts(sizes: Iterable[int]) -> list[int]:
@@ -106,18 +108,24 @@ class Place(ABC):
         self.copy(copy, array)
         return copy
 
-    def small(self, name: str, value: Array, dtypes: Sequence[np.dtype]) -> Native:
+    def small(
+        self, name: str, value: Array, dtypes: Sequence[np.dtype], most: int = MOST_ENTRIES
+    ) -> Native:
         """Read an argument that may also be a Python list. Where floats are wanted, any
-        numbers come out as float32.
+        numbers come out as float32. One with over `most` entries is refused before any copy.
         """
         wants_floats = FLOAT32 in dtypes
         if is_list(value):
             if self.is_capturing():
                 raise ValueError(f"{name} is a list during graph capture; expected a GPU array")
+            if value[most:]:
+                raise ValueError(f"{name} has too many entries; expected {most} at most")
             array = _from_list(name, value, wants_floats, UINT64 in dtypes)
             return self.upload(array)
         array = self.view(name, value)
         dtype = check_dtype(name, array.dtype, (*dtypes, *INTEGERS) if wants_floats else dtypes)
+        if array.size > most:
+            raise ValueError(f"{name} has {array.size} entries; expected {most} at most")
         return self.dense(array, FLOAT32 if wants_floats else dtype)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +10,14 @@ import numpy as np
 
 from numbakern.runtime.array_kinds import is_torch
 from numbakern.runtime.checks import is_list
+from numbakern.runtime.locks import fork_safe_lock
 from numbakern.runtime.place import Array
 from numbakern.sampling.arguments import Arguments, refuse_frozen_seed
 from numbakern.sampling.plan import Draws
 
 #: A CUDA generator's offset counts the words of Philox, which makes four at each step.
 _WORDS_PER_STEP = 4
-_offset_lock = threading.Lock()
+_offset_lock = fork_safe_lock()
 
 
 def _advance(generator: Any) -> tuple[int, int]:

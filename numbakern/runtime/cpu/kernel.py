@@ -43,14 +43,19 @@ def _address(compiled: CompileResult) -> int:
     return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
 
 
-@functools.cache
-@global_compiler_lock
-def _pool_address() -> int:
+def stored_pool() -> bytes:
+    """The code of the one parallel loop, from disk or else compiled."""
+
     def build() -> bytes:
         return dumps(_compile(calling.share_tasks, (i64,) * 5, parallel=True))
 
-    code = kernel_cache.load_or_build("share_tasks", Path(__file__), features.TARGET, build)
-    return _address(_load(pickle.loads(code)))
+    return kernel_cache.load_or_build("share_tasks", Path(__file__), features.TARGET, build)
+
+
+@functools.cache
+@global_compiler_lock
+def _pool_address() -> int:
+    return _address(_load(pickle.loads(stored_pool())))
 
 
 class CpuKernel(Kernel):
@@ -70,11 +75,14 @@ class CpuKernel(Kernel):
         else:
             threads.run_on_pool(entry, _pool_address(), self._task_address, tasks, count, arguments)
 
-    def load(self) -> Callable[..., None]:
+    def code(self) -> bytes:
         """Read the kernel from disk, or compile it."""
+        return self._stored_code(features.TARGET, self._build)
+
+    def load(self) -> Callable[..., None]:
         with global_compiler_lock:
             if self._entry is None:
-                task, entry = pickle.loads(self._stored_code(features.TARGET, self._build))
+                task, entry = pickle.loads(self.code())
                 self._task_address = _address(_load(task))
                 self._entry = _load(entry).entry_point
             return self._entry

@@ -12,8 +12,8 @@ from cuda.bindings import driver as cu
 
 from numbakern.runtime.checks import check_choice
 from numbakern.runtime.cuda import requirements
+from numbakern.runtime.cuda.requirements import OLDEST_CAPABILITY
 
-OLDEST_CAPABILITY = (7, 5)
 #: The first capability with thread block clusters and overlapping launches.
 HOPPER = (9, 0)
 _FORMS = ("best", "portable")

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+OLDEST_CAPABILITY = (7, 5)
+
 
 class CudaUnavailableError(RuntimeError):
     """A call needs a GPU, and the driver, CuPy or numba-cuda is missing or broken."""

@@ -1,0 +1,67 @@
+"""Filling the kernel cache ahead of time, as a container's build would."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any
+
+from tqdm import tqdm
+
+from numbakern.inventory import every_kernel
+from numbakern.runtime import kernel_cache
+from numbakern.runtime.cpu.kernel import CpuKernel, stored_pool
+from numbakern.runtime.cuda.compiler import Capability
+from numbakern.runtime.cuda.kernel import CudaKernel
+
+#: What a GPU's code may use and what it must run on, or None for this CPU.
+Target = tuple[Capability, Capability] | None
+#: Each worker takes up to a gigabyte.
+_MOST_WORKERS = 16
+
+
+@functools.cache
+def _kernels(is_gpu: bool) -> dict[str, Any]:
+    return every_kernel(CudaKernel if is_gpu else CpuKernel)
+
+
+def _compile(name: str, target: Target) -> None:
+    if target is None:
+        stored_pool()
+        _kernels(False)[name].code()
+    else:
+        _kernels(True)[name].code(*target)
+
+
+def default_workers() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MOST_WORKERS)
+
+
+def precompile(targets: Sequence[Target], parts: Sequence[str], workers: int) -> int:
+    """Store the kernels whose names contain one of `parts`, or all. Give their number."""
+    jobs = [(name, target) for target in targets for name in _kernels(target is not None)]
+    for part in parts:
+        if not any(part in name for name, _ in jobs):
+            raise ValueError(f"no kernel's name contains {part!r}; expected a word such as 'q4_k'")
+    jobs = [job for job in jobs if not parts or any(part in job[0] for part in parts)]
+    try:
+        kernel_cache.folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=kernel_cache.folder()).close()
+    except OSError as error:
+        raise ValueError(
+            f"{kernel_cache.folder()} cannot be written ({error.strerror}); "
+            "set NUMBAKERN_CACHE_DIR to a folder that can"
+        ) from None
+    pool = ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("spawn"))
+    try:
+        done = as_completed([pool.submit(_compile, *job) for job in jobs])
+        for future in tqdm(done, "Compiling", len(jobs), unit=" kernels", mininterval=1):
+            future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return len(jobs)

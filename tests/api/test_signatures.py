@@ -1,0 +1,44 @@
+"""The public names and signatures, which programs are written against.
+
+signatures.txt may gain names and keywords, but a line that changes otherwise breaks a program.
+"""
+
+import inspect
+from pathlib import Path
+
+import numbakern as nk
+from tests.api.calls import NAMES
+
+
+def describe(name, value):
+    if isinstance(value, type) and issubclass(value, Exception):
+        yield f"{name}: {value.__base__.__name__}"
+    elif callable(value):
+        signature = inspect.signature(value)
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        yield f"{name}{inspect.Signature(bare)}"
+        for member in sorted(vars(value)) if isinstance(value, type) else ():
+            if not member.startswith("_"):
+                yield from describe(f"{name}.{member}", getattr(value, member))
+    else:
+        yield name
+
+
+def public_lines():
+    modules = {"nk": nk, "nk.sampling": nk.sampling, "nk.cache": nk.cache}
+    return [
+        line
+        for prefix, module in modules.items()
+        for name in sorted(module.__all__)
+        for line in describe(f"{prefix}.{name}", getattr(module, name))
+    ]
+
+
+def test_the_public_interface_is_the_recorded_one():
+    recorded = Path(__file__).with_name("signatures.txt").read_text(encoding="utf-8")
+    assert public_lines() == recorded.splitlines()
+
+
+def test_every_function_of_arrays_is_in_the_shared_tests():
+    names = {name for name in nk.__all__ if inspect.isfunction(getattr(nk, name))}
+    assert names - set(NAMES) == {"load_gguf", "get_num_threads", "set_num_threads"}
