@@ -51,7 +51,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
         "--precompile",
         nargs="*",
         metavar="WORD",
-        help="fill the kernel cache instead: with every kernel, or those with a WORD in their names",
+        help="compile every kernel instead, or those with a WORD in their names",
     )
     add(
         "--capability",

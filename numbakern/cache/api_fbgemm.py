@@ -6,7 +6,6 @@ from numbakern.cache import fbgemm_policies, misses
 from numbakern.cache.distinct import find_distinct
 from numbakern.cache.fbgemm_arguments import (
     INT64_RANGE,
-    check_flag,
     check_ways,
     place_of_first_array,
     read_backing,
@@ -17,7 +16,7 @@ from numbakern.cache.fbgemm_arguments import (
 )
 from numbakern.cache.fbgemm_state import Backing, Bags, Policy, Ways
 from numbakern.cache.misses import WAYS
-from numbakern.runtime.checks import check_integer, check_ndim
+from numbakern.runtime.checks import check_flag, check_integer, check_ndim
 from numbakern.runtime.dispatch import Backends, place_of
 from numbakern.runtime.dtypes import INT32, INT64, UINT8
 from numbakern.runtime.operands import ABSENT, IN_ORDER, integers

@@ -9,7 +9,14 @@ import numpy as np
 from numbakern.cache.fbgemm_state import STATS, Backing, Ways
 from numbakern.cache.misses import MOST_SETS, WAYS
 from numbakern.runtime.array_kinds import is_on_gpu
-from numbakern.runtime.checks import check_dtype, check_integer, check_ndim, check_shape, is_list
+from numbakern.runtime.checks import (
+    check_dtype,
+    check_flag,
+    check_integer,
+    check_ndim,
+    check_shape,
+    is_list,
+)
 from numbakern.runtime.cpu.place import HOST
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import INT32, INT64, INTEGERS, UINT8
@@ -68,12 +75,6 @@ def read_stats(place: Place, gathers: Any, value: Array) -> Output | None:
     if not check_flag("gather_cache_stats", gathers):
         return None
     return state(place, "uvm_cache_stats", value, (STATS,), INT32)
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, (int, np.bool_)):
-        raise TypeError(f"{name} is {value!r}; expected True or False")
-    return bool(value)
 
 
 def _read_weights(place: Place, value: Array) -> tuple[Any, int]:

@@ -13,6 +13,9 @@ from numbakern.cache.sets import MOST_TAGS, SET_BYTES
 from numbakern.cache.table import LARGEST_DIM
 from numbakern.runtime.checks import check_choice, check_integer, check_real, is_list
 
+#: Of tables, or of features.
+_LONGEST_LIST = 1 << 20
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -39,6 +42,8 @@ def check_list(name: str, value: Any, expected: str) -> Sequence[Any]:
         value = value.tolist()
     if not is_list(value):
         raise TypeError(f"{name} is of type {type(value).__name__}; expected a list of {expected}")
+    if value[_LONGEST_LIST:]:
+        raise ValueError(f"{name} has too many entries; expected {_LONGEST_LIST} at most")
     if not value:
         raise ValueError(f"{name} is empty; expected a list of {expected}")
     return value

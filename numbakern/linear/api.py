@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from numbakern.linear.matrix import BACKENDS, QuantizedMatrix, format_in, home_of, tiles_of
-from numbakern.runtime.checks import check_dtype, check_shape, is_list, parse_dtype
+from numbakern.runtime.checks import check_dtype, check_flag, check_shape, is_list, parse_dtype
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, computed_as
 from numbakern.runtime.operands import IN_ORDER, floats, integers
@@ -35,7 +35,7 @@ def quantized_linear(
         >>> quantized_linear(np.ones((5, 32), np.float32), w).shape
         (5, 32)
     """
-    format_ = format_in(w)
+    format_, precise = format_in(w), check_flag("precise", precise)
     rows, columns = w.shape
     with place_of("x", x) as place:
         inputs = place.view("x", x)

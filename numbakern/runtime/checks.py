@@ -50,6 +50,15 @@ def check_real(name: str, value: Any, lowest: Any, highest: Any) -> float:
         return math.inf
 
 
+def check_flag(name: str, value: Any) -> bool:
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError):  # which is how arrays and tensors object
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}; expected True or False"
+        ) from None
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.runtime.checks import is_scalar
+from numbakern.runtime.checks import check_flag, is_scalar
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import INT32
 from numbakern.runtime.operands import ABSENT
@@ -60,7 +60,7 @@ def sample(
         array([1], dtype=int32)
     """
     settings = temperature, top_k, top_p, min_p, is_joint("filter_order", filter_order)
-    weighting = PROBABILITIES if from_probs else LOGITS
+    weighting = PROBABILITIES if check_flag("from_probs", from_probs) else LOGITS
     if from_probs:
         _check_no_temperature(temperature)
     with place_of("logits", logits) as place:

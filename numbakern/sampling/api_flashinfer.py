@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.runtime.checks import check_ndim, check_shape, is_list
+from numbakern.runtime.checks import check_flag, check_ndim, check_shape, is_list
 from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import BOOL, FLOAT32, INT32, INT64, INTEGERS
 from numbakern.runtime.operands import ABSENT, floats, integers
@@ -60,6 +60,8 @@ def _sample(
     out: Array | None,
 ) -> Any:
     weighting, (generator, seed, offset) = LOGITS if name == "logits" else PROBABILITIES, randomness
+    check_nan = check_flag("check_nan", check_nan)
+    return_valid = check_flag("return_valid", return_valid)
     with place_of(name, rows) as place:
         array, needs_no_generator = place.view(name, rows), generator is None and seed is not None
         if (

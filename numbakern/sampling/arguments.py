@@ -100,8 +100,6 @@ class Arguments:
         if self.values.ndim != 2:
             raise ValueError(f"{rows_name} has shape {self.values.shape}; expected 2-D with {name}")
         array = self.small(name, indices, INTEGERS)
-        if array.size > MOST_TASKS:
-            raise ValueError(f"{name} has shape {array.shape}; expected under 2**31 entries")
         self.output_shape, self.rows = array.shape, integers(array)
         return array
 

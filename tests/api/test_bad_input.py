@@ -82,7 +82,7 @@ OBJECTS = [
 
 
 def fenced(array, at_end):
-    """A copy that touches a page which nothing may read, so that a stray access ends the process."""
+    """A copy beside a page that nothing may read, so that a stray access ends the process."""
     page, size = mmap.PAGESIZE, -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     whole = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in (0, page + size):

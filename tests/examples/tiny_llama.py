@@ -56,7 +56,11 @@ def write_folder(folder, **more_config):
         "eos_token_id": 1,
     }
     (folder / "config.json").write_text(json.dumps(config | more_config))
-    markers = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "chat_template": TEMPLATE}
+    markers = {
+        "bos_token": "<s>",
+        "eos_token": {"__type": "AddedToken", "content": "</s>"},
+        "chat_template": TEMPLATE,
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(markers))
     tokenizer = Tokenizer(
         models.BPE({piece: number for number, piece in enumerate(PIECES)}, MERGES)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import numbakern as nk
 from tests.linear import reference
 from tests.linear.reference import QTYPES, random_weights
+from tests.runtime.subprocesses import run_code
 
 RNG = np.random.default_rng(0)
 MATRICES = {qtype: random_weights(qtype, 6, 256, RNG) for qtype in QTYPES}
@@ -196,3 +197,30 @@ def test_other_files_are_named_for_what_they_are(path, start, cause):
     path.write_bytes(start + path.read_bytes()[len(start) :])
     with pytest.raises(ValueError, match=cause):
         nk.load_gguf(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs resource limits")
+def test_absurd_sizes_anywhere_fit_a_memory_and_time_cap(path):
+    """Every place in the header in turn claims a huge count, with 256 MB and a second to spare."""
+    header = int(gguf.GGUFReader(path).data_offset)
+    printed = run_code(f"""
+        import mmap, pathlib, resource, signal, numbakern as nk
+
+        path, refused = pathlib.Path({str(path)!r}), 0
+        whole = path.read_bytes()
+        nk.load_gguf(path)["q4_k"]
+        mapped = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**28,) * 2)
+        for at in range({header}):
+            for claim in (2**28, 2**40, 2**63, 2**64 - 1):
+                path.write_bytes(whole[:at] + claim.to_bytes(8, "little") + whole[at + 8 :])
+                signal.setitimer(signal.ITIMER_PROF, 1)
+                try:
+                    model = nk.load_gguf(path)
+                    [model[name] for name in model if name in ("q4_k", "experts", "norm")]
+                except ValueError:
+                    refused += 1
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(refused)
+    """)
+    assert int(printed) > 2 * header

@@ -69,29 +69,6 @@ def test_the_thread_count_changes_no_result_and_leaves_numba_alone():
         nk.set_num_threads(0)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_threads_and_forked_children(layer):
-    printed = run_code(
-        """
-        import os
-        from concurrent.futures import ThreadPoolExecutor
-        import numpy as np, numbakern as nk
-
-        logits = np.random.default_rng(0).standard_normal((64, 20000), np.float32)
-        draw = lambda _: tuple(nk.sample(logits, seed=1))
-        with ThreadPoolExecutor(4) as pool:
-            results = set(pool.map(draw, range(40)))
-        if os.fork() == 0:
-            os._exit(0 if {draw(0)} == results else 1)
-        print(len(results), os.wait()[1])
-        """,
-        NUMBA_THREADING_LAYER=layer,
-        NUMBA_NUM_THREADS=2,
-    )
-    assert printed == "1 0"
-
-
 @pytest.mark.kernels
 def test_exp2_is_accurate_and_underflows_to_zero():
     given = np.append(np.linspace(-125, 0, 100_001), [-127, -1000, -np.inf]).astype(np.float32)

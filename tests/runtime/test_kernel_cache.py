@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from numbakern.runtime import kernel_cache
@@ -58,3 +60,13 @@ def test_a_damaged_entry_is_replaced(build_count, tmp_path):
 def test_an_unusable_folder_only_costs_time(build_count, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")
     assert [build_count(), build_count()] == [1, 2]
+
+
+def test_two_processes_fill_one_cache_at_once(tmp_path):
+    def first_call(_):
+        return run_code(FIRST_CALL.format(device="cpu"), NUMBAKERN_CACHE_DIR=tmp_path)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(printed.startswith("[[2.0, 3.0]]") for printed in pool.map(first_call, "ab"))
+    assert first_call("c") == "[[2.0, 3.0]] False"
+    assert all(entry.is_file() for entry in tmp_path.iterdir())

@@ -14,7 +14,7 @@ from numbakern.runtime.checks import check_integer
 _WORTH_SHARING = {"workqueue": 200_000, "omp": 20_000, "tbb": 20_000}
 
 _count: int = numba.config.NUMBA_NUM_THREADS
-_pool_is_lost = False
+_pool_is_lost, _forked_alone = False, True
 #: workqueue aborts the process if two parallel launches overlap.
 _workqueue_lock, _no_lock = threading.Lock(), contextlib.nullcontext()
 
@@ -64,14 +64,22 @@ def run_on_pool(entry: Callable[..., None], *arguments: Any) -> None:
             numba.set_num_threads(callers)
 
 
+def _before_fork() -> None:
+    global _forked_alone
+    _forked_alone = threading.active_count() == 1
+
+
 def _after_fork() -> None:
-    """A child inherits the pool's state but not its threads. Only TBB starts them again."""
+    """A child inherits the pool's state but not its threads.
+
+    Only TBB starts them again, and only if no other thread kept it from stopping them.
+    """
     global _pool_is_lost
     try:
-        _pool_is_lost = numba.threading_layer() != "tbb"
+        _pool_is_lost |= not (numba.threading_layer() == "tbb" and _forked_alone)
     except ValueError:
         _pool_is_lost = False
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
