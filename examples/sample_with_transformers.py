@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import numbakern as nk
 
@@ -20,10 +20,10 @@ def decode(model: Any, prompt: torch.Tensor, steps: int, **settings: Any) -> Ite
 
     The logits stay where they are, in the model's dtype, and the tokens come back as a tensor.
     """
-    tokens, past = prompt, None
+    tokens, cache = prompt, DynamicCache(config=model.config)
     for step in range(steps):
-        output = model(tokens, past_key_values=past, use_cache=True, logits_to_keep=1)
-        tokens, past = nk.sample(output.logits, offset=step, **settings), output.past_key_values
+        logits = model(tokens, cache=cache, use_cache=True, logits_to_keep=1).logits
+        tokens = nk.sample(logits, offset=step, **settings)
         yield tokens[:, 0]
 
 
