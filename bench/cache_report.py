@@ -46,7 +46,7 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     is_wide = longest and max(longest) > 20 * min(longest)
     times.set(xlabel="microseconds: lower is better", xscale="log" if is_wide else "linear")
     times.invert_yaxis()
-    times.legend(frameon=False)
+    figure.legend(frameon=False, loc="outside lower left", ncols=len(names))
     for axes in others:
         for policy in ("lru", "lfu"):
             own = {case.split()[-1]: result for case, result in traces.items() if policy in case}

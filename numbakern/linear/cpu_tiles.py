@@ -8,9 +8,9 @@ from numbakern.linear.decoding import weight_reader
 from numbakern.linear.format import QUAD, Format
 from numbakern.linear.ggml_types import FORMATS
 from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
-from numbakern.runtime.cpu.features import LANES
+from numbakern.runtime.cpu.features import LANES, VNNI
 from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.cpu.simd import LINE, prefetch_far
+from numbakern.runtime.cpu.simd import LINE, prefetch, prefetch_far
 from numbakern.runtime.kernel import variants
 from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, local_array, u8, u32
 from numbakern.runtime.operands import Floats, Integers, read_index, write_float
@@ -20,8 +20,8 @@ from numbakern.runtime.unrolling import unroll
 TILE_ROWS = LANES
 _locate = word_locator(TILE_ROWS, piece=1)
 _NAN = float("nan")
-#: The distance to prefetch ahead, in bytes. It is over a unit, whose words are read out of order.
-_AHEAD = 4096
+#: How to prefetch, and how many bytes ahead. These were the fastest on Zen 4 and on Zen 3.
+_prefetch, _AHEAD = (prefetch_far, 4096) if VNNI else (prefetch, 1024)
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def prefetcher(format_: Format, steps: int) -> Callable[..., Any]:
         for in_step in unroll(-(-lines // steps)):
             line = step * lines // steps + in_step
             if line < (step + 1) * lines // steps:
-                prefetch_far(cast(unit, u8) + (_AHEAD + line * LINE))
+                _prefetch(cast(unit, u8) + (_AHEAD + line * LINE))
 
     return fetch_ahead
 
