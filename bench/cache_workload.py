@@ -12,18 +12,13 @@ import numpy as np
 import numbakern as nk
 from bench.harness import require
 from bench.setting import Setting
+from examples.serve_embeddings import positive
 from tests.cache import reference
 from tests.cache.fbgemm_model import State, stride_of
 
 #: The shape of the recorded times. The CPU's peers need copies, so it gets fewer tables.
 GPU_TABLES, CPU_TABLES, ROWS, DIM, BATCH, POOLING, LOAD_FACTOR = 50, 10, 10**6, 128, 100, 100, 0.2
 _ZIPF_EXPONENT = 1.05
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is below 1")
-    return int(text)
 
 
 def _share(text: str) -> float:
@@ -35,10 +30,10 @@ def _share(text: str) -> float:
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("cache", f"The batch is --batches, by default {BATCH}.")
     for flag, kind, default, meaning in (
-        ("--tables", _positive, None, f"default: {GPU_TABLES} on a GPU, {CPU_TABLES} on the CPU"),
-        ("--table-rows", _positive, ROWS, "in each table"),
-        ("--dim", _positive, DIM, "values in a row"),
-        ("--pooling", _positive, POOLING, "indices in the average bag"),
+        ("--tables", positive, None, f"default: {GPU_TABLES} on a GPU, {CPU_TABLES} on the CPU"),
+        ("--table-rows", positive, ROWS, "in each table"),
+        ("--dim", positive, DIM, "values in a row"),
+        ("--pooling", positive, POOLING, "indices in the average bag"),
         ("--cached-share", _share, 1.0, "of the tables; the others live on the device"),
         ("--load-factor", _share, LOAD_FACTOR, "the share of their rows that the cache holds"),
     ):

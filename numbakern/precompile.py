@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
-import os
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
+import numba
 from tqdm import tqdm
 
 from numbakern.inventory import every_kernel
@@ -38,8 +38,7 @@ def _compile(name: str, target: Target) -> None:
 
 
 def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_WORKERS)
+    return min(numba.config.NUMBA_DEFAULT_NUM_THREADS, _MOST_WORKERS)
 
 
 def precompile(targets: Sequence[Target], parts: Sequence[str], workers: int) -> int:

@@ -1,6 +1,8 @@
 """The devices that tests run on, behind one small interface."""
 
+import contextlib
 import functools
+import mmap
 
 import numpy as np
 
@@ -18,6 +20,9 @@ class Cpu:
         assert isinstance(array, np.ndarray)
         return array
 
+    def own_stream(self):
+        return contextlib.nullcontext()
+
 
 class Cuda:
     name = "cuda"
@@ -33,6 +38,22 @@ class Cuda:
     def numpy(self, array):
         assert isinstance(array, self.xp.ndarray)
         return array.get()
+
+    def own_stream(self):
+        return self.xp.cuda.Stream(non_blocking=True)
+
+
+def spaced(device, array, step):
+    """A copy that starts one element into its memory, with `step` elements from one to the next."""
+    view = device.array(np.zeros(array.size * step + 1, array.dtype))[1::step].reshape(array.shape)
+    view[...] = device.array(array)
+    return view
+
+
+def resident_bytes():
+    """The process's host memory, on Linux."""
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * mmap.PAGESIZE
 
 
 @functools.cache

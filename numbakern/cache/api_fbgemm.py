@@ -6,16 +6,17 @@ from numbakern.cache import fbgemm_policies, misses
 from numbakern.cache.distinct import find_distinct
 from numbakern.cache.fbgemm_arguments import (
     INT64_RANGE,
-    check_ways,
     place_of_first_array,
     read_backing,
     read_stats,
     read_vector,
     read_ways,
     state,
+    ways_to_change,
 )
 from numbakern.cache.fbgemm_state import Backing, Bags, Policy, Ways
 from numbakern.cache.misses import WAYS
+from numbakern.cache.requests import batch_of
 from numbakern.runtime.checks import check_flag, check_integer, check_ndim
 from numbakern.runtime.dispatch import Backends, place_of
 from numbakern.runtime.dtypes import INT32, INT64, UINT8
@@ -48,14 +49,10 @@ def linearize_cache_indices(
         cumsum = read_vector(place, "cache_hash_size_cumsum", cache_hash_size_cumsum, 2)
         indices = read_vector(place, "indices", indices)
         offsets = read_vector(place, "offsets", offsets, 1)
-        features, last = cumsum.size - 1, offsets.size - 1
+        features = cumsum.size - 1
+        batch = batch_of(offsets.size, features) if B_offsets is None else 0
         if B_offsets is not None:
             B_offsets = read_vector(place, "B_offsets", B_offsets, cumsum.size, cumsum.size)
-        elif last % features:
-            raise ValueError(
-                f"offsets has {offsets.size} entries; expected features * batch + 1, "
-                f"with {features} features"
-            )
         inputs = cumsum, indices, offsets, B_offsets
         output = Output(place, out, indices.shape, INT64, INT64, inputs)
         bags = Bags(
@@ -65,8 +62,8 @@ def linearize_cache_indices(
             first_bags=IN_ORDER if B_offsets is None else integers(B_offsets),
             positions=indices.size,
             features=features,
-            batch=last // features,
-            last_offset=last,
+            batch=batch,
+            last_offset=offsets.size - 1,
             base=base,
         )
         BACKENDS[place].linearize(place, bags, output.target)
@@ -169,14 +166,11 @@ def lru_cache_populate_byte(
     tables = cache_index_table_map, weights_offsets, weights_tys, D_offsets, row_alignment
     with place_of("lxu_cache_state", lxu_cache_state) as place:
         backing = read_backing(place, weights, "hash_size_cumsum", hash_size_cumsum, keys, *tables)
-        stamps = state(
-            place, "lru_state", lru_state, check_ways(place, lxu_cache_state).shape, INT64
-        )
+        tags = ways_to_change(place, lxu_cache_state)
+        stamps = state(place, "lru_state", lru_state, tags.target.shape, INT64)
         stats = read_stats(place, gather_cache_stats, uvm_cache_stats)
         policy = Policy(stamps.target, keys, time_stamp, is_lfu=0, lists_all=int(bool(stats)))
-        _populate(
-            place, backing, policy, linear_cache_indices, lxu_cache_state, lxu_cache_weights, stats
-        )
+        _populate(place, backing, policy, linear_cache_indices, tags, lxu_cache_weights, stats)
         stamps.deliver()
 
 
@@ -200,11 +194,10 @@ def lfu_cache_populate_byte(
     cumsum = "cache_hash_size_cumsum", cache_hash_size_cumsum
     with place_of("lxu_cache_state", lxu_cache_state) as place:
         backing = read_backing(place, weights, *cumsum, keys, *tables)
+        tags = ways_to_change(place, lxu_cache_state)
         counts = state(place, "lfu_state", lfu_state, (keys + 1,), INT64)
         policy = Policy(counts.target, keys, time_stamp=0, is_lfu=1, lists_all=0)
-        _populate(
-            place, backing, policy, linear_cache_indices, lxu_cache_state, lxu_cache_weights, None
-        )
+        _populate(place, backing, policy, linear_cache_indices, tags, lxu_cache_weights, None)
         counts.deliver()
 
 
@@ -213,16 +206,15 @@ def _populate(
     backing: Backing,
     policy: Policy,
     linear_cache_indices: Array,
-    lxu_cache_state: Array,
+    tags: Output,
     lxu_cache_weights: Array,
     stats: Output | None,
 ) -> None:
     keys = read_vector(place, "linear_cache_indices", linear_cache_indices)
-    sets = len(check_ways(place, lxu_cache_state))
+    sets = len(tags.target)
     cached = place.view("lxu_cache_weights", lxu_cache_weights)
     check_ndim("lxu_cache_weights", cached, 2)
     width = check_integer("the width of lxu_cache_weights", cached.shape[1], 0, MOST_ENTRIES)
-    tags = state(place, "lxu_cache_state", lxu_cache_state, (sets, WAYS), INT64)
     rows = state(place, "lxu_cache_weights", lxu_cache_weights, (sets * WAYS, width), UINT8)
     if not keys.size:
         return

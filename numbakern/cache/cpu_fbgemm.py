@@ -31,10 +31,9 @@ from numbakern.runtime.language import (
 )
 from numbakern.runtime.operands import Integers, read_integer
 from numbakern.runtime.place import Place
+from numbakern.runtime.sweep import TASK_ITEMS
 from numbakern.runtime.unrolling import unroll
 
-#: The positions that a task owns.
-_TASK = 1024
 _Tags = Vec(i64, WAYS)
 
 
@@ -43,13 +42,14 @@ class _Listed(NamedTuple):
     sets: Pointer[i32]
 
 
-_listed, _homes = local_record(_Listed, keys=_TASK, sets=_TASK), local_array(i32, _TASK)
+_listed = local_record(_Listed, keys=TASK_ITEMS, sets=TASK_ITEMS)
+_homes = local_array(i32, TASK_ITEMS)
 
 
 @CpuKernel
 def make_keys(task: i64, bags: Bags, keys: Pointer[i64]) -> None:
     """keys: [positions]. A task owns a range of positions."""
-    first, end = task * _TASK, min((task + 1) * _TASK, bags.positions)
+    first, end = task * TASK_ITEMS, min((task + 1) * TASK_ITEMS, bags.positions)
     sentinel, feature = read_integer(bags.first_keys, bags.features), feature_of(bags, first)
     if feature == feature_of(bags, end - 1):
         first_key = read_integer(bags.first_keys, feature)
@@ -82,8 +82,8 @@ def find_slots(
     stats: Pointer[i32],
 ) -> None:
     """keys, slots: [positions], used up to `limit`. stats may be null. A task owns a range."""
-    first, homes, absent = task * _TASK, _homes(), 0
-    count = min(max(min(read_integer(limit, 0), positions), first) - first, _TASK)
+    first, homes, absent = task * TASK_ITEMS, _homes(), 0
+    count = min(max(min(read_integer(limit, 0), positions), first) - first, TASK_ITEMS)
     for i in range(count):
         homes[i] = set_of(read_integer(keys, first + i), ways)
     for i in range(count):
@@ -107,8 +107,8 @@ def find_misses(
     scratch: Scratch,
 ) -> None:
     """keys: [scratch.capacity]. A task owns a range of positions. Tags are only read."""
-    first, own, misses = task * _TASK, _listed(), misses_in(scratch)
-    count, listed, sentinels = min(scratch.capacity - first, _TASK), 0, 0
+    first, own, misses = task * TASK_ITEMS, _listed(), misses_in(scratch)
+    count, listed, sentinels = min(scratch.capacity - first, TASK_ITEMS), 0, 0
     for i in range(count):
         own.keys[i] = checked_key(keys, first + i, policy)
         own.sets[i] = set_of(own.keys[i], ways)
@@ -135,12 +135,12 @@ def find_misses(
 
 
 def linearize(place: Place, bags: Bags, keys: Any) -> None:
-    make_keys.launch(-(-bags.positions // _TASK), bags.positions, bags, keys)
+    make_keys.launch(-(-bags.positions // TASK_ITEMS), bags.positions, bags, keys)
 
 
 def look_up(place: Place, ways: Ways, keys: Integers, positions: int, *others: Any) -> None:
-    find_slots.launch(-(-positions // _TASK), 15 * positions, ways, keys, positions, *others)
+    find_slots.launch(-(-positions // TASK_ITEMS), 15 * positions, ways, keys, positions, *others)
 
 
 def list_misses(place: Place, positions: int, *arguments: Any) -> None:
-    find_misses.launch(-(-positions // _TASK), 25 * positions, *arguments)
+    find_misses.launch(-(-positions // TASK_ITEMS), 25 * positions, *arguments)

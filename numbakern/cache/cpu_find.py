@@ -48,9 +48,8 @@ from numbakern.runtime.language import (
 )
 from numbakern.runtime.operands import Integers, read_integer
 from numbakern.runtime.place import Place
+from numbakern.runtime.sweep import TASK_ITEMS
 
-#: The positions that a task owns.
-_TASK = 1024
 _Tags = Vec(u32, WAYS)
 
 
@@ -63,7 +62,7 @@ class _Wanted(NamedTuple):
     tags: Pointer[u32]
 
 
-_wanted = local_record(_Wanted, **dict.fromkeys(_Wanted._fields, _TASK))
+_wanted = local_record(_Wanted, **dict.fromkeys(_Wanted._fields, TASK_ITEMS))
 
 
 @CpuKernel
@@ -96,7 +95,7 @@ def _stretch(request: Request, first: i64, end: i64) -> tuple[Pointer[i64], i64]
 @CpuKernel
 def find_bad_index(task: i64, state: State, request: Request) -> None:
     """A task owns a range of positions."""
-    first, end = task * _TASK, min((task + 1) * _TASK, request.positions)
+    first, end = task * TASK_ITEMS, min((task + 1) * TASK_ITEMS, request.positions)
     while first < end:
         feature, stop = _stretch(request, first, end)
         for position in range(first, stop):
@@ -145,7 +144,7 @@ def _search(state: State, request: Request, wanted: _Wanted, count: i64) -> i64:
 @CpuKernel
 def find_rows(task: i64, state: State, request: Request, scratch: Scratch, counts: i32) -> None:
     """A task owns a range of positions. Tags are only read."""
-    first, end = task * _TASK, min((task + 1) * _TASK, request.positions)
+    first, end = task * TASK_ITEMS, min((task + 1) * TASK_ITEMS, request.positions)
     misses, wanted, hits, missed, bad = misses_in(scratch), _wanted(), 0, 0, 0
     while first < end:
         feature, stop = _stretch(request, first, end)
@@ -178,12 +177,12 @@ def begin(
 
 
 def check_indices(place: Place, state: State, request: Request) -> None:
-    find_bad_index.launch(-(-request.positions // _TASK), request.positions, state, request)
+    find_bad_index.launch(-(-request.positions // TASK_ITEMS), request.positions, state, request)
 
 
 def find(place: Place, state: State, request: Request, scratch: Scratch, counts: bool) -> None:
     tasks, nanoseconds = (
-        -(-request.positions // _TASK),
+        -(-request.positions // TASK_ITEMS),
         (10 if state.sets else 1) * request.positions,
     )
     find_rows.launch(tasks, nanoseconds, state, request, scratch, int(counts))

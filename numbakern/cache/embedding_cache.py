@@ -11,7 +11,7 @@ import numpy as np
 
 from numbakern.cache import misses, policies, sets
 from numbakern.cache.plan import check_list, make_plan
-from numbakern.cache.requests import MODES, NOWHERE, Pooling, Request
+from numbakern.cache.requests import MODES, NOWHERE, Pooling, Request, batch_of
 from numbakern.cache.table import EmbeddingTable
 from numbakern.cache.updates import updated_storage, write_through
 from numbakern.runtime.array_kinds import is_torch
@@ -215,12 +215,7 @@ class EmbeddingCache:
         )
         check_ndim("indices", indices, 1)
         check_ndim("offsets", offsets, 1)
-        batch, spare = divmod(offsets.size - 1, self._features)
-        if spare or batch < 0:
-            raise ValueError(
-                f"offsets has {offsets.size} entries; expected features * batch + 1, "
-                f"with {self._features} features"
-            )
+        batch = batch_of(offsets.size, self._features)
         if self._raises:
             _refuse_capture(place, "on_bad_input is 'raise'", "'skip', which never waits")
         if self._storage.staged:

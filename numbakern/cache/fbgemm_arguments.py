@@ -46,7 +46,7 @@ def read_vector(
     return array
 
 
-def check_ways(place: Place, value: Array) -> Native:
+def _check_ways(place: Place, value: Array) -> Native:
     tags = place.view("lxu_cache_state", value)
     check_dtype("lxu_cache_state", tags.dtype, (INT64,))
     if tags.ndim != 2 or tags.shape[1] != WAYS or not 1 <= len(tags) <= MOST_SETS:
@@ -57,18 +57,29 @@ def check_ways(place: Place, value: Array) -> Native:
 
 
 def read_ways(place: Place, value: Array) -> Ways:
-    tags = place.dense(check_ways(place, value), INT64, _TAG_ALIGNMENT if place.is_gpu else 0)
+    tags = place.dense(_check_ways(place, value), INT64, _TAG_ALIGNMENT if place.is_gpu else 0)
     return Ways(tags, len(tags))
 
 
-def state(place: Place, name: str, value: Array, shape: tuple[int, ...], dtype: np.dtype) -> Output:
+def state(
+    place: Place,
+    name: str,
+    value: Array,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    alignment: int = 0,
+) -> Output:
     """An array that an op changes in place. Call `deliver` after the kernels."""
     if value is None:
         raise TypeError(f"{name} is None; expected an array of {dtype} with shape {shape}")
-    alignment = _TAG_ALIGNMENT if place.is_gpu and name == "lxu_cache_state" else 0
     output = Output(place, value, shape, dtype, dtype, name=name, alignment=alignment)
     output.load()
     return output
+
+
+def ways_to_change(place: Place, value: Array) -> Output:
+    shape, alignment = _check_ways(place, value).shape, _TAG_ALIGNMENT if place.is_gpu else 0
+    return state(place, "lxu_cache_state", value, shape, INT64, alignment)
 
 
 def read_stats(place: Place, gathers: Any, value: Array) -> Output | None:

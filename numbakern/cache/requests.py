@@ -38,6 +38,17 @@ class Pooling(NamedTuple):
     mode: i32
 
 
+def batch_of(offsets: int, features: int) -> int:
+    """The bags for each feature, given the number of offsets."""
+    batch, spare = divmod(offsets - 1, features)
+    if spare or batch < 0:
+        raise ValueError(
+            f"offsets has {offsets} entries; expected features * batch + 1, "
+            f"with {features} features"
+        )
+    return batch
+
+
 @helper
 def clamp_offset(offsets: Integers, number: i64, bags: i64, count: i64) -> tuple[i64, bool]:
     """An offset brought into range, and whether it was bad.

@@ -44,7 +44,7 @@ def _check(generator: Any) -> None:
 
 def _shared_if_single(value: Any) -> Any:
     """FlashInfer takes an array of one entry for the whole call."""
-    if is_list(value) and value and not value[1:] and not is_list(value[0]):
+    if is_list(value) and value and not value[1:2] and not is_list(value[0]):
         return value[0]
     return value.reshape(()) if getattr(value, "shape", None) == (1,) else value
 

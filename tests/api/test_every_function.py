@@ -1,6 +1,5 @@
 """What holds for every public function."""
 
-import contextlib
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,15 +7,9 @@ import numpy as np
 import pytest
 
 from tests.api.calls import CHANGED, NAMES, OUTPUTS, as_lists, call_named, calls, converted, outcome
+from tests.devices import spaced
 
 every_function = pytest.mark.parametrize("name", NAMES)
-
-
-def spaced(device, array, step):
-    """A copy that starts one element into its memory, with `step` elements from one to the next."""
-    view = device.array(np.zeros(array.size * step + 1, array.dtype))[1::step].reshape(array.shape)
-    view[...] = device.array(array)
-    return view
 
 
 def misaligned(array):
@@ -79,8 +72,7 @@ def test_threads_on_their_own_streams_agree_with_one_call(device, name):
     function, arguments = call_named(name, device)
 
     def work(_):
-        is_gpu = device.name != "cpu"
-        with device.xp.cuda.Stream(non_blocking=True) if is_gpu else contextlib.nullcontext():
+        with device.own_stream():
             return outcome(function, converted(arguments, device.array))
 
     with ThreadPoolExecutor(4) as pool:

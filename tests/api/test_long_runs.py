@@ -1,7 +1,6 @@
 """Many calls, and arrays of more than 2**31 elements."""
 
 import gc
-import mmap
 import sys
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 
 import numbakern as nk
 from tests.api.calls import call_named, converted
+from tests.devices import resident_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, and lazy zeros")
 IN_THE_LOOP = ("sample", "quantized_linear", "lookup, skip", "lru_cache_populate_byte", "softmax")
@@ -21,10 +21,7 @@ def memory_in_use(device):
         device.xp.cuda.Device().synchronize()
         free, total = device.xp.cuda.runtime.memGetInfo()
         on_gpu = total - free
-    with open("/proc/self/statm") as file:
-        return np.array(
-            [int(file.read().split()[1]) * mmap.PAGESIZE, on_gpu, sys.getallocatedblocks()]
-        )
+    return np.array([resident_bytes(), on_gpu, sys.getallocatedblocks()])
 
 
 def test_memory_is_flat_over_a_hundred_thousand_calls(device):

@@ -10,6 +10,7 @@ import numbakern as nk
 from tests.cache import reference
 from tests.cache.caches import numbered_table
 from tests.cache.fbgemm_model import State
+from tests.devices import resident_bytes
 
 pytestmark = pytest.mark.kernels
 sparse_files = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and /proc")
@@ -18,11 +19,6 @@ sparse_files = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse 
 def mapped(table, path):
     np.save(path, table.data)
     return nk.EmbeddingTable(np.load(path, mmap_mode="r"), table.row_type, table.dim)
-
-
-def resident_bytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * mmap.PAGESIZE
 
 
 @pytest.mark.parametrize("policy", ["lru", "lfu"])

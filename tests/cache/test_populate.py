@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.cache.fbgemm_model import State, set_of
+from tests.devices import spaced
 
 pytestmark = pytest.mark.kernels
 policies = pytest.mark.parametrize("policy", ["lru", "lfu"])
@@ -142,14 +143,8 @@ def test_a_limited_lookup_leaves_later_outputs(device):
 @policies
 @pytest.mark.parametrize("step", [1, 2], ids=["misaligned", "strided"])
 def test_awkward_state_arrays_are_changed_in_place(device, policy, step):
-    def awkward(array):
-        wider = device.array(np.zeros(array.size * step + 1, array.dtype))
-        view = wider[1::step].reshape(array.shape)
-        view[...] = device.array(array)
-        return view
-
     model, keys = State.of(ONE_TABLE, sets=2), list(range(0, 200, 3))
-    state = model.converted(awkward)
+    state = model.converted(lambda array: spaced(device, array, step))
     state.populate(policy, keys, 1, gathers=True)
     model.model(policy, keys, 1)
     assert_same(device, state, model)

@@ -1,6 +1,5 @@
 """Updates reach every copy of a row, whatever else is going on."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -136,8 +135,7 @@ def test_threads_on_their_own_streams_see_whole_updates(device, policy):
 
     def work(worker):
         rng, versions = np.random.default_rng(worker), []
-        is_gpu = device.name != "cpu"
-        with device.xp.cuda.Stream(non_blocking=True) if is_gpu else contextlib.nullcontext():
+        with device.own_stream():
             for step in range(1, 31):
                 indices = rng.integers(0, 500, 200)
                 if worker == 0:
