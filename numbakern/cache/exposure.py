@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +30,25 @@ class Exposure:
     host_copy: np.ndarray | None = None
 
 
-def is_mapped(data: Any) -> bool:
-    while data is not None and not isinstance(data, mmap.mmap):
-        data = data.obj if isinstance(data, memoryview) else getattr(data, "base", None)
-    return data is not None
+def is_mapped(data: np.ndarray) -> bool:
+    owner: Any = data
+    while owner is not None and not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return owner is not None or _lies_in_a_file(data.ctypes.data)
+
+
+def _lies_in_a_file(address: int) -> bool:
+    """Linux lists what libraries such as torch have mapped without Python's `mmap`.
+
+    Pinned and shared memory are listed too, but under devices or deleted names.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+        for line in mappings:
+            span, *fields = line.rstrip(b"\n").split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in span.split(b"-"))
+            if start <= address < end:
+                return fields[-1].startswith(b"/") and os.path.isfile(fields[-1])
+    return False
 
 
 def expose(place: Any, data: np.ndarray, row_bytes: int, is_resident: bool) -> Exposure:

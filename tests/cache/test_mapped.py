@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.cache.exposure import is_mapped
 from tests.cache import reference
 from tests.cache.caches import numbered_table
 from tests.cache.fbgemm_model import State
@@ -75,6 +76,21 @@ def test_fbgemm_s_ops_reach_rows_past_4_gib(device, tmp_path):
     state.weights = weights
     state.populate("lru", [10**6 - 1], 1)
     assert state.cached[0].tolist() == [7] * 4400
+
+
+@sparse_files
+def test_a_file_that_torch_mapped_is_told_from_memory(tmp_path):
+    torch = pytest.importorskip("torch")
+    path = tmp_path / "a table"
+    path.write_bytes(bytes(1 << 20))
+    in_file = torch.from_file(str(path), size=1 << 20, dtype=torch.uint8)
+
+    def found_in(tensor):
+        return is_mapped(nk.EmbeddingTable(tensor.reshape(-1, 16)[3:], "fp32", 4).data)
+
+    assert found_in(in_file)
+    assert not found_in(in_file.clone())
+    assert not found_in(in_file.clone().share_memory_())
 
 
 def test_a_mapped_table_is_refused_in_a_graph(cuda, tmp_path):
