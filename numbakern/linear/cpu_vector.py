@@ -11,6 +11,7 @@ from numbakern.linear.ggml_types import FORMATS
 from numbakern.linear.records import ROUNDED_WORDS, SCALE, SUMS, recipe_for, record_words
 from numbakern.linear.tiles import Tiles
 from numbakern.runtime.cpu.byte_dot import byte_dot, widen
+from numbakern.runtime.cpu.features import VNNI
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import FloatVec, IntVec, WordVec, finish, splat
 from numbakern.runtime.cpu.threads import get_num_threads
@@ -29,11 +30,14 @@ from numbakern.runtime.language import (
 )
 from numbakern.runtime.operands import Floats
 from numbakern.runtime.place import Place
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime.unrolling import span, unroll
 
 #: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
 _STREAMS = 2
 _TASK_BYTES = 256 << 10
+#: A *stretch* of groups is unrolled together. It is a whole block, unless each lane loads its own
+#: codes from a grid: that makes 2,000 instructions, which run faster as a loop.
+_GATHERING_GROUPS = 2
 _for_each_stream = local_array(FloatVec, _STREAMS)
 
 
@@ -52,19 +56,22 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
     blocks, block_groups = format_.unit_blocks, format_.block_groups
     part_quads = GROUP_QUADS // parts
     fetch_ahead = prefetcher(format_, format_.unit_weights // QUAD)
-    for_each_part = local_array(WordVec, block_groups * parts)
+    stretch = _GATHERING_GROUPS if described.grid and not VNNI else block_groups
+    stretch_words = format_.unit_words * stretch // format_.unit_groups
+    for_each_part = local_array(WordVec, stretch * parts)
 
     @helper
     def group_products(
-        unit: Pointer[Any], group: i64, record: Pointer[u32], factors: Pointer[Any]
+        unit: Pointer[Any], turn: i64, group: i64, record: Pointer[u32], factors: Pointer[Any]
     ) -> Lanes:
+        """For the group that comes `turn` stretches after `group`."""
         products = splat(IntVec, 0)
         for part in unroll(parts):
             partial = splat(IntVec, record[SUMS + part] if centre else 0)
             for step in unroll(part_quads):
                 at = part * part_quads + step
-                number = group * GROUP_QUADS + at
-                fetch_ahead(unit, number)
+                number = (turn * stretch + group) * GROUP_QUADS + at
+                fetch_ahead(unit + turn * stretch_words, group * GROUP_QUADS + at)
                 inputs = give_signs(unit, number, splat(WordVec, record[at]))
                 partial = add(partial, prepare(codes(unit, number)), inputs)
                 if step % run == run - 1:
@@ -83,14 +90,18 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
                 shift = fma(factor, record[SUMS + part % parts], shift)
             total = fma(offset(unit, block), shift, total)
             finish(total)
-        for part in unroll(block_groups * parts):  # together, since parts share most of this work
-            factors[part] = splat(WordVec, part_scale(unit, first * parts + part))
         scaled = splat(FloatVec, -0.0)
-        for group in unroll(block_groups):
-            codes_record = inputs + (first + group) * ROUNDED_WORDS
-            products = group_products(unit, first + group, codes_record, factors + group * parts)
-            scaled = fma(to_float(products), cast(codes_record, f32)[SCALE], scaled)
-            finish(scaled)
+        for turn in span(0, block_groups // stretch, 1):
+            start = first + turn * stretch
+            for part in unroll(stretch * parts):  # together, since parts share most of this work
+                factors[part] = splat(WordVec, part_scale(unit, start * parts + part))
+            for group in unroll(stretch):
+                codes_record = inputs + (start + group) * ROUNDED_WORDS
+                products = group_products(
+                    unit, turn, first + group, codes_record, factors + group * parts
+                )
+                scaled = fma(to_float(products), cast(codes_record, f32)[SCALE], scaled)
+                finish(scaled)
         return fma(scale(unit, block), scaled, total)
 
     @helper

@@ -70,11 +70,12 @@ def _code_reader(codes: Codes) -> Callable[..., Any]:
 
         return from_table
     if codes.grid:
-        read, width = codes.grid.read, codes.grid.width
+        read = codes.grid.read
 
         @helper
         def from_grid(unit: Any, number: i64) -> Lanes:
-            return read(quad(unit, number), number & width - 1)
+            byte, bit = quad(unit, number)
+            return read(unit, byte, bit)
 
         return from_grid
     return quad

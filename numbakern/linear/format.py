@@ -71,7 +71,7 @@ class Codes(NamedTuple):
     centre: int = 0
     #: With 16 codes here, each byte of `quad` picks one of them.
     table: Sequence[int] = ()
-    #: With a grid, `quad` picks an entry of it, which has the magnitudes of one quad or two.
+    #: A grid has the quads' magnitudes, and `quad` then gives the byte and bit for its `read`.
     grid: WordTable | None = None
     #: With a grid, ``signs(unit, number)`` is a word, and the first of four bits in it that negate.
     signs: Callable[..., Any] | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.linear.format import Codes, Format, Half, byte_of
+from numbakern.linear.format import Codes, Format, Half
 from numbakern.linear.types_32 import NONLINEAR, nibbles
 from numbakern.runtime.language import Lanes, helper, i64
 from numbakern.runtime.lookups import WordTable
@@ -41,13 +41,8 @@ IQ4_XS = Format("iq4_xs", 23, 256, 136, codes=_IQ4)
 
 
 @helper
-def _byte_for_each_quad(unit: Any, number: i64) -> Lanes:
-    return byte_of(unit[number >> 2], number)
-
-
-@helper
-def _iq3_s_entry(unit: Any, number: i64) -> Lanes:
-    return _byte_for_each_quad(unit, number) | (unit[16 + (number >> 5)] >> (number & 31) & 1) << 8
+def _iq3_s_entry(unit: Any, number: i64) -> tuple[i64, Lanes]:
+    return number, unit[16 + (number >> 5)] >> (number & 16) >> (number & 15) & 1
 
 
 @helper
@@ -89,11 +84,16 @@ def _xxs(
 
 
 @helper
-def _iq2_entry(unit: Any, number: i64) -> Lanes:
-    return byte_of(unit[2 * (number >> 3)], number >> 1)
+def _iq3_xxs_entry(unit: Any, number: i64) -> tuple[i64, i64]:
+    return number, 0
 
 
-_IQ3_XXS = _xxs(_byte_for_each_quad, _grid("IQ3_XXS", 256, 1), 62, Half(96, times=1 / 4), 16, 1)
+@helper
+def _iq2_entry(unit: Any, number: i64) -> tuple[i64, i64]:
+    return (number & -8) + (number >> 1 & 3), number & 1
+
+
+_IQ3_XXS = _xxs(_iq3_xxs_entry, _grid("IQ3_XXS", 256, 1), 62, Half(96, times=1 / 4), 16, 1)
 IQ3_XXS = Format("iq3_xxs", 18, 256, 98, lead=2, codes=_IQ3_XXS)
 _IQ2_XXS = _xxs(_iq2_entry, _grid("IQ2_XXS", 256, 2), 43, Half(64, times=1 / 8), 1, 2)
 IQ2_XXS = Format("iq2_xxs", 16, 256, 66, lead=2, codes=_IQ2_XXS)

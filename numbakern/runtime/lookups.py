@@ -27,21 +27,22 @@ def nibble_table(values: Sequence[int]) -> Callable[..., Any]:
 
 
 class WordTable:
-    """`entries` entries of `width` words, one or two. `load` gives their bytes, when compiling.
+    """256 entries of one or two words, or 512 of one. `load` gives their bytes, when compiling.
 
-    `entries` is a power of two, and the bytes take at most 16 different values.
-    ``read(entry, word)`` gives a word. On a GPU, the whole block must first call ``stage()``.
+    The bytes take at most 16 different values. ``read(source, byte, bit)`` gives a word: that byte
+    of the words at `source` picks the entry, and `bit` is its ninth bit or picks among its words.
+    On a GPU, the whole block must first call ``stage()``.
     """
 
     def __init__(self, entries: int, width: int, load: Callable[[], bytes]) -> None:
-        words = functools.cache(lambda: np.frombuffer(load(), "<u4", entries * width).tolist())
-        gather = on_cpu.gatherer(width, words)
+        words = functools.cache(lambda: np.frombuffer(load(), "<u4", entries * width))
+        gather = on_cpu.gatherer(lambda: np.hstack([*words().reshape(-1, 256, width)]))
+        self.stage, read_staged = on_gpu.staged_table(entries, width, lambda: words().tolist())
 
-        def read(entry: Lanes, word: i64) -> Lanes:
-            return gather(entry, word)
+        def read(source: Any, byte: i64, bit: Lanes) -> Lanes:
+            return gather(source + (byte >> 2), byte & 3, bit)
 
-        self.stage, read_staged = on_gpu.staged_table(entries, width, words)
-        self.read, self.width = helper(read, read_staged), width
+        self.read = helper(read, read_staged)
 
 
 def _negate_bytes(word: Lanes, bits: Lanes, first: i64) -> Lanes:

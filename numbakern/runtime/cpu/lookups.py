@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
 import numpy as np
 from llvmlite import ir
 
 from numbakern.runtime.cpu.features import LANES, VNNI, X86
 from numbakern.runtime.cpu.simd import Vec, WordVec, broadcast, pick_lanes
-from numbakern.runtime.language import Typed, call_llvm, constant_words, primitive_of_arity, u32
+from numbakern.runtime.language import (
+    Typed,
+    call_llvm,
+    constant_words,
+    i64,
+    primitive,
+    primitive_of_arity,
+    u32,
+)
 
 _I32 = ir.IntType(32)
 _BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
@@ -63,78 +70,87 @@ def nibble_lookup(table: bytes) -> Any:
     return _lane_wise(2, lambda builder, *operands: _look_up_nibbles(builder, table, *operands))
 
 
-def _gather_by_permuting(builder: Any, words: list[int], position: Any) -> Any:
-    """AVX-512 picks among 32 words at once. To halve them, each byte is first coded as a nibble."""
-    values, codes = np.unique(np.array(words, "<u4").view(np.uint8), return_inverse=True)
-    even, odd = codes.astype(np.uint8).view("<u4").reshape(-1, 2).T
-    vectors = [_WORDS(row) for row in (even | odd << 4).reshape(-1, LANES).tolist()]
-    pair, name = builder.lshr(position, _every(1)), "llvm.x86.avx512.vpermi2var.d.512"
+def _in_nibbles(words: np.ndarray) -> tuple[list[int], bytes | None]:
+    """Each two words as one. Bytes that do not fit a nibble become places in a table of 16."""
+    codes, table = words.ravel().view(np.uint8), None
+    if codes.max() > 0xF:
+        values, places = np.unique(codes, return_inverse=True)
+        codes, table = places.astype(np.uint8), values.tobytes().ljust(16, b"\0")
+    even, odd = codes.view("<u4").reshape(-1, 2).T
+    return (even | odd << 4).tolist(), table
+
+
+def _permute(builder: Any, words: list[int], index: Any) -> Any:
+    """AVX-512 picks among 32 words at once. Higher bits of `index` than it needs are ignored."""
+    vectors = [_WORDS(words[start : start + LANES]) for start in range(0, len(words), LANES)]
     found = [
-        call_llvm(builder, name, _WORDS, [low, pair, high])
+        call_llvm(builder, "llvm.x86.avx512.vpermi2var.d.512", _WORDS, [low, index, high])
         for low, high in zip(vectors[::2], vectors[1::2], strict=True)
     ]
-    shift = builder.shl(builder.and_(position, _every(1)), _every(2))
-    table = values.tobytes().ljust(16, b"\0")
-    return _look_up_nibbles(builder, table, _choose(builder, pair, 2 * LANES, found), shift)
+    return _choose(builder, index, 2 * LANES, found)
 
 
-def _gather_four(builder: Any, table: Any, indices: Any, width: int) -> list[Any]:
-    """Four entries, in `width` vectors of four words.
+def _load_each(builder: Any, words: list[int], source: Any, byte: Any, step: int) -> Any:
+    """Loading each index is faster than extracting it from a vector, and than AVX2's gather."""
+    table, found = constant_words(builder, words), _WORDS(ir.Undefined)
+    first = builder.gep(builder.bitcast(source, ir.IntType(8).as_pointer()), [byte])
+    for lane in range(LANES):
+        index = builder.zext(builder.load(builder.gep(first, [_I32(lane * step)])), byte.type)
+        found = builder.insert_element(found, builder.load(builder.gep(table, [index])), _I32(lane))
+    return found
 
-    It is assembly, because LLVM would extract many indices early, and spill them. AVX2's own gather
-    is slower still.
+
+def _pick_word(builder: Any, pairs: Any, table: bytes | None, word: Any) -> Any:
+    """Undo `_in_nibbles`, for the first or the second word of each lane's pair."""
+    shift = builder.shl(builder.and_(word, _every(1)), _every(2))
+    if table:
+        return _look_up_nibbles(builder, table, pairs, shift)
+    return builder.and_(builder.lshr(pairs, shift), _every(0x0F0F0F0F))
+
+
+def gatherer(rows: Callable[[], np.ndarray]) -> Any:
+    """Make ``gather(source, byte, word)``, from `rows`: uint32 [256, 1 or 2].
+
+    `source` points to a word or a `WordVec`, and that byte of each lane's word picks its row.
     """
-    llvmlite.binding.initialize_native_asmparser()
-    size, lines = 4 * width, []
-    for half, extract in enumerate(("vmovq $4, $2", "vpextrq $$1, $4, $2")):
-        lines += [extract, "mov ${2:k}, ${3:k}", "shr $$32, $2"]
-        for lane, index in ((2 * half, "$3"), (2 * half + 1, "$2")):
-            entry, (vector, slot) = f"($5,{index},{size})", divmod(lane, 4 // width)
-            target, kind = f"${vector}", "dq"[width - 1]
-            insert = f"vpinsr{kind} $${slot}, {entry}, {target}, {target}"
-            lines.append(insert if slot else f"vmov{kind} {entry}, {target}")
-    results = ir.LiteralStructType([indices.type] * 2 + [ir.IntType(64)] * 2)
-    signature = ir.FunctionType(results, [indices.type, table.type])
-    code = ir.InlineAsm(signature, ";".join(lines), "=&x,=&x,=&r,=&r,x,r,~{flags}")
-    found = builder.call(code, [indices, table], attrs=("readnone", "nounwind"))
-    return [builder.extract_value(found, vector) for vector in range(width)]
 
+    @primitive
+    def gather(source: Any, byte: Any, word: Any) -> Typed:
+        kind, has_pairs = source.dtype, rows().shape[1] == 2
+        step = 4 if isinstance(kind, Vec) else 0
 
-def _gather_by_inserting(builder: Any, table: Any, width: int, index: Any, word: Any) -> Any:
-    halves = (pick_lanes(builder, index, range(first, first + 4)) for first in (0, 4))
-    low, high = (_gather_four(builder, table, half, width) for half in halves)
-    in_order = _WORDS(list(range(LANES)))
-    joined = [builder.shuffle_vector(a, b, in_order) for a, b in zip(low, high, strict=True)]
-    if width == 1:
-        return joined[0]
-    firsts = 0, 2, 8, 10, 4, 6, 12, 14
-    both = [builder.shuffle_vector(*joined, _WORDS([at + i for at in firsts])) for i in (0, 1)]
-    return _choose(builder, word, 1, both)
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            pointer, number = args[:2]
+            which = broadcast(context, builder, WordVec, args[2], word)
+            pairs, table = _in_nibbles(rows())
+            if VNNI:
+                whole = broadcast(context, builder, WordVec, builder.load(pointer, align=4), kind)
+                shift = builder.mul(broadcast(context, builder, WordVec, number, i64), _every(8))
+                row = builder.lshr(whole, shift)
+                pair, which = (row, which) if has_pairs else (builder.lshr(row, _every(1)), row)
+                found = _pick_word(builder, _permute(builder, pairs, pair), table, which)
+            elif has_pairs:
+                loaded = _load_each(builder, pairs, pointer, number, step)
+                found = _pick_word(builder, loaded, table, which)
+            else:
+                found = _load_each(builder, rows().ravel().tolist(), pointer, number, step)
+            return found if step else builder.extract_element(found, _I32(0))
 
+        return kind(source, i64, word), emit
 
-def gatherer(width: int, words: Callable[[], list[int]]) -> Any:
-    def emit(builder: Any, index: Any, word: Any) -> Any:
-        position = builder.or_(builder.mul(index, _every(width)), word)
-        if VNNI:
-            return _gather_by_permuting(builder, words(), position)
-        table, found = constant_words(builder, words()), _WORDS(ir.Undefined)
-        if X86:
-            return _gather_by_inserting(builder, table, width, index, word)
-        for lane in map(_I32, range(LANES)):
-            entry = builder.gep(table, [builder.extract_element(position, lane)])
-            found = builder.insert_element(found, builder.load(entry), lane)
-        return found
-
-    return _lane_wise(2, emit)
+    return gather
 
 
 def _negate_bytes(builder: Any, words: Any, bits: Any, first: Any) -> Any:
-    own_byte = builder.bitcast(builder.lshr(bits, first), _BYTES)
+    # Four bits that lie within a byte are not shifted, so that its two nibbles share one shuffle.
+    in_byte = builder.and_(first, _every(7))
+    kept = builder.select(builder.icmp_unsigned("<=", in_byte, _every(4)), in_byte, _every(0))
+    own_byte = builder.bitcast(builder.lshr(bits, builder.sub(first, kept)), _BYTES)
     copies = pick_lanes(builder, own_byte, (byte & ~3 for byte in range(_BYTES.count)))
-    chosen, values = _BYTES([1, 2, 4, 8] * LANES), builder.bitcast(words, _BYTES)
-    flags = builder.and_(copies, chosen)
+    chosen, values = builder.shl(_every(0x08040201), kept), builder.bitcast(words, _BYTES)
+    flags = builder.and_(copies, builder.bitcast(chosen, _BYTES))
     if X86 and not VNNI:  # the sum is negative where a bit is set, and positive elsewhere
-        signs = builder.add(flags, _BYTES([0x7F, 0x7E, 0x7C, 0x78] * LANES))
+        signs = builder.add(flags, _BYTES([0x7F] * _BYTES.count))
         result = call_llvm(builder, "llvm.x86.avx2.psign.b", _BYTES, [values, signs])
     else:
         is_set = builder.icmp_unsigned("!=", flags, _BYTES(None))

@@ -15,10 +15,12 @@ from numbakern.runtime.cuda.ptx import (
     thread_number,
 )
 from numbakern.runtime.language import (
+    Pointer,
     PointerType,
     constant_words,
     helper,
     i32,
+    i64,
     primitive,
     u32,
 )
@@ -59,11 +61,12 @@ def staged_table(entries: int, width: int, words: Callable[[], list[int]]) -> tu
             staged()[at] = stored()[at]
         sync_block()
 
-    def read(entry: u32, word: i32) -> u32:
+    def read(source: Pointer[u32], byte: i64, bit: u32) -> u32:
+        entry = source[byte >> 2] >> 8 * (byte & 3) & 0xFF
         if width == 1:
-            return staged()[u32(entry)]
+            return staged()[u32(entry | bit << 8)]
         first, second = load_2_words(staged() + u32(2 * entry))
-        return second if word else first
+        return second if bit else first
 
     return stage, read
 
