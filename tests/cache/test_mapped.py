@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -20,6 +21,13 @@ sparse_files = pytest.mark.skipif(sys.platform != "linux", reason="needs sparse 
 def mapped(table, path):
     np.save(path, table.data)
     return nk.EmbeddingTable(np.load(path, mmap_mode="r"), table.row_type, table.dim)
+
+
+def sparse_zeros(size, folder):
+    # The file has no name: left behind, its whole length would go into any copy of the folder.
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(size)
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 
 
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
@@ -49,9 +57,7 @@ def test_mapped_and_other_tables_together(device, tmp_path, policy, load_factor)
 @pytest.mark.parametrize("policy", ["lru", "lfu"])
 def test_a_table_of_more_than_four_billion_rows_is_not_loaded(device, tmp_path, policy):
     rows = [0, 5, 2**31 + 5, 2**32 + 5, 2**33 - 1]
-    with open(tmp_path / "table", "w+b") as file:
-        file.truncate(16 * 2**33)
-        data = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8).reshape(-1, 16)
+    data = sparse_zeros(16 * 2**33, tmp_path).reshape(-1, 16)
     options = {"device": device.name, "policy": policy, "capacity_bytes": 10_000}
     small = nk.EmbeddingCache([numbered_table(1, 4)], **options)
     small.update(0, [0], small.lookup([0], [0, 1]))  # loads the kernels
@@ -68,7 +74,7 @@ def test_a_table_of_more_than_four_billion_rows_is_not_loaded(device, tmp_path, 
 @sparse_files
 def test_fbgemm_s_ops_reach_rows_past_4_gib(device, tmp_path):
     if device.name == "cpu":
-        weights = np.memmap(tmp_path / "weights", np.uint8, "w+", shape=4400 * 10**6)
+        weights = sparse_zeros(4400 * 10**6, tmp_path)
     else:
         weights = device.xp.zeros(4400 * 10**6, np.uint8)
     weights[-4400:] = 7
