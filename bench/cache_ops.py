@@ -10,19 +10,9 @@ import numpy as np
 
 import numbakern as nk
 from bench import timers
-from bench.cache_trials import (
-    TIMED,
-    WARM_UP,
-    Bags,
-    Prepared,
-    copies,
-    in_sequence,
-    reads,
-    repeating,
-    repeats,
-)
+from bench.cache_trials import TIMED, WARM_UP, Bags, Prepared, in_sequence, repeated
 from bench.cache_workload import Workload
-from bench.harness import Trial, require
+from bench.harness import require
 from tests.cache.fbgemm_model import State
 
 _CHECKED_KEYS = 200
@@ -66,9 +56,8 @@ def linearize(work: Workload, bags: Bags, in_graph: bool = False) -> Prepared:
         expected = np.where(firsts < 0, state.total, firsts + indices)
         require((setting.to_numpy(call()) == expected).all(), "linearize gave the wrong keys")
 
-    nbytes = 2 * request.indices.nbytes
-    trial = Trial([call] * repeats(setting), reads(setting, nbytes), check)
-    return Prepared(trial, nbytes, timers.graph(50, 11) if in_graph else repeating(setting), {})
+    prepared = repeated(setting, call, 2 * request.indices.nbytes, check, {})
+    return prepared._replace(timer=timers.graph(50, 11)) if in_graph else prepared
 
 
 def unique(work: Workload, bags: Bags) -> Prepared:
@@ -83,8 +72,7 @@ def unique(work: Workload, bags: Bags) -> Prepared:
         )
         require(is_right, "get_unique_indices gave the wrong keys")
 
-    trial = Trial([call] * repeats(setting), reads(setting, keys.nbytes), check)
-    return Prepared(trial, keys.nbytes, repeating(setting), {})
+    return repeated(setting, call, keys.nbytes, check, {})
 
 
 def all_hits(work: Workload, bags: Bags, policy: str, only_looks_up: bool = False) -> Prepared:
@@ -102,9 +90,7 @@ def all_hits(work: Workload, bags: Bags, policy: str, only_looks_up: bool = Fals
         _check_slots(work, state, keys, look_up())
         details["miss rate"] = _miss_rate(state, keys)
 
-    nbytes = keys.size * _TAG_BYTES
-    trial = Trial([call] * repeats(setting), reads(setting, nbytes), check)
-    return Prepared(trial, nbytes, repeating(setting), details)
+    return repeated(setting, call, keys.size * _TAG_BYTES, check, details)
 
 
 def _miss_rate(state: State, keys: Any) -> float:
@@ -131,10 +117,7 @@ def populate(work: Workload, bags: Bags, policy: str, is_zipf: bool) -> Prepared
         _empty(state)
 
     nbytes = int(np.median(fetched[WARM_UP:])) * work.stride
-    details = {"miss rate": float(np.median(rates[WARM_UP:]))}
-    return Prepared(
-        Trial(calls, copies(setting, nbytes), check), nbytes, in_sequence(setting), details
-    )
+    return in_sequence(setting, calls, nbytes, check, float(np.median(rates[WARM_UP:])))
 
 
 #: By their names in peer-times.csv.

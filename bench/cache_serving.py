@@ -15,9 +15,9 @@ from bench.cache_trials import (
     WARM_UP,
     Bags,
     Prepared,
-    copies,
     in_sequence,
     reads,
+    repeated,
     repeating,
     repeats,
 )
@@ -44,9 +44,7 @@ def all_hits(work: Workload, bags: Bags) -> Prepared:
         work.check_pooled(call(), request)
         details["miss rate"] = 1 - cache.stats().hit_rate
 
-    nbytes, setting = request.indices.size * work.stride, work.setting
-    trial = Trial([call] * repeats(setting), reads(setting, nbytes), check)
-    return Prepared(trial, nbytes, repeating(setting), details)
+    return repeated(work.setting, call, request.indices.size * work.stride, check, details)
 
 
 def _replay(work: Workload, cache: nk.EmbeddingCache, requests: list[Request]) -> Prepared:
@@ -61,11 +59,8 @@ def _replay(work: Workload, cache: nk.EmbeddingCache, requests: list[Request]) -
         require(stats.rows_fetched > 0, "nothing was admitted")
         cache.reset()
 
-    nbytes, setting = stats.rows_fetched * work.stride // len(calls), work.setting
-    details = {"miss rate": 1 - stats.hit_rate}
-    return Prepared(
-        Trial(calls, copies(setting, nbytes), check), nbytes, in_sequence(setting), details
-    )
+    nbytes = stats.rows_fetched * work.stride // len(calls)
+    return in_sequence(work.setting, calls, nbytes, check, 1 - stats.hit_rate)
 
 
 def new_requests(work: Workload, bags: Bags, policy: str, is_zipf: bool) -> Prepared:

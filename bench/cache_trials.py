@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,11 +36,6 @@ def repeating(setting: Setting) -> Timer:
     return setting.timer(timers.events(WARM_UP))
 
 
-def in_sequence(setting: Setting) -> Timer:
-    """For calls that each change the cache."""
-    return timers.events(WARM_UP) if setting.is_gpu else timers.once_each(WARM_UP)
-
-
 def repeats(setting: Setting) -> int:
     return WARM_UP + TIMED if setting.is_gpu else 8
 
@@ -50,9 +46,30 @@ def reads(setting: Setting, nbytes: int) -> Calls:
     return [limit.reader(buffer) for buffer in buffers] * 3
 
 
-def copies(setting: Setting, nbytes: int) -> Calls:
+def _copies(setting: Setting, nbytes: int) -> Calls:
     """The same, from where the tables are."""
     if not setting.is_gpu or not nbytes:
         return reads(setting, nbytes)
     pinned, target = setting.xp.cuda.alloc_pinned_memory(nbytes), setting.xp.empty(nbytes, np.uint8)
     return [lambda: target.data.copy_from_host_async(pinned.ptr, nbytes)] * 25
+
+
+def repeated(
+    setting: Setting,
+    call: Callable[[], Any],
+    nbytes: int,
+    check: Callable[[], None],
+    details: dict[str, float],
+) -> Prepared:
+    """One call that reads `nbytes`, made again and again."""
+    trial = Trial([call] * repeats(setting), reads(setting, nbytes), check)
+    return Prepared(trial, nbytes, repeating(setting), details)
+
+
+def in_sequence(
+    setting: Setting, calls: Calls, nbytes: int, check: Callable[[], None], miss_rate: float
+) -> Prepared:
+    """Calls that each change the cache, and fetch about `nbytes`."""
+    trial = Trial(calls, _copies(setting, nbytes), check)
+    timer = timers.events(WARM_UP) if setting.is_gpu else timers.once_each(WARM_UP)
+    return Prepared(trial, nbytes, timer, {"miss rate": miss_rate})
