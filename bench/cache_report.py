@@ -4,33 +4,54 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bench.reports import Results, main
+from bench.reports import Views, main
+from bench.tables import Results, markdown, microseconds, time_cell
 
 
 def table(results: Results) -> str:
-    """A row for each case, with the time of its varied bags beside it."""
-    lines = ["| Case | Limit | Time | Varied bags | GB/s | Miss rate |", "|---" * 6 + "|"]
+    """A row for each case but the trace's, with the time of its varied bags beside it."""
+    rows = []
     for (case, batch), result in results.items():
-        if case.endswith(", varied") and (case.removesuffix(", varied"), batch) in results:
+        is_beside = case.endswith(", varied") and (case.removesuffix(", varied"), batch) in results
+        if is_beside or case.startswith("trace"):
             continue
-        cells = [case, f"{result['limit_us']:,.0f}"]
+        cells = [case, microseconds(result["limit_us"])]
         for some in (result, results.get((f"{case}, varied", batch))):
-            ratio = f" ({some['peer_us'] / some['us']:.2f}x)" if some and some["peer_us"] else ""
             tail = some and some["details"].get("99th percentile")
-            cells.append(
-                f"{some['us']:,.0f}{ratio}" + (f"; {tail:,.0f}" if tail else "") if some else ""
-            )
+            cells.append(time_cell(some) + (f"; {microseconds(tail)}" if tail else ""))
         rate = result["details"].get("miss rate")
-        cells += [f"{result['gb_per_s']:.1f}", "" if rate is None else f"{rate:.1%}"]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+        rows.append([*cells, f"{result['gb_per_s']:.1f}", "" if rate is None else f"{rate:.1%}"])
+    return markdown(["Case", "Limit", "Time", "Varied bags", "GB/s", "Miss rate"], rows)
+
+
+def _hit_rates(results: Results) -> dict[str, dict[str, float]]:
+    """On the trace, by policy and then by the share of rows that is cached."""
+    rates: dict[str, dict[str, float]] = {}
+    for (case, _), result in results.items():
+        if case.startswith("trace"):
+            _, policy, share = case.split(", ")
+            rates.setdefault(policy.upper(), {})[share] = 1 - result["details"]["miss rate"]
+    return rates
+
+
+def hit_rate_table(results: Results) -> str:
+    rates = _hit_rates(results)
+    shares = list(dict.fromkeys(share for own in rates.values() for share in own))
+    rows = (
+        [policy, *(f"{own[share]:.1%}" if share in own else "" for share in shares)]
+        for policy, own in rates.items()
+    )
+    return markdown(["Rows cached", *shares], rows)
+
+
+VIEWS: Views = {"times": table, "hit-rates": hit_rate_table}
 
 
 def plot(results: Results, hardware: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
     raced = {case: result for (case, _), result in results.items() if result["peers"]}
-    traces = {case: result for (case, _), result in results.items() if case.startswith("trace")}
+    traces = _hit_rates(results)
     figure = Figure(figsize=(10, 1.5 + 0.5 * max(len(raced), 4)), layout="constrained")
     figure.suptitle(f"The embedding cache on {hardware}")
     times, *others = figure.subplots(1, 1 + bool(traces), squeeze=False)[0]
@@ -48,10 +69,8 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     times.invert_yaxis()
     figure.legend(frameon=False, loc="outside lower left", ncols=len(names))
     for axes in others:
-        for policy in ("lru", "lfu"):
-            own = {case.split()[-1]: result for case, result in traces.items() if policy in case}
-            rates = [100 - 100 * result["details"]["miss rate"] for result in own.values()]
-            axes.plot(list(own), rates, "o-", label=policy.upper())
+        for policy, own in traces.items():
+            axes.plot(list(own), [100 * rate for rate in own.values()], "o-", label=policy)
         axes.set(xlabel="the share of rows that is cached", ylabel="hit rate on the trace, %")
         axes.grid(alpha=0.3)
         axes.legend(frameon=False)
@@ -59,4 +78,4 @@ def plot(results: Results, hardware: str, file: Path) -> None:
 
 
 if __name__ == "__main__":
-    main("cache", table, plot)
+    main("cache", VIEWS, plot)

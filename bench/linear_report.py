@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import statistics
+import functools
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from bench.reports import Results, main
+from bench.reports import Views, main
+from bench.tables import Results, batches_of, ratio_table, speed_up, time_table
 from tests.linear.reference import QTYPES, QUANTIZED
 
 #: The quantized types that have recorded GPU times, and over which means are taken.
@@ -19,20 +20,12 @@ GROUPS = {
 }
 
 
-def _speed_up(result: dict[str, Any] | None) -> float | None:
-    return result["peer_us"] / result["us"] if result and result["peer_us"] else None
-
-
-def _batches(results: Results) -> list[int]:
-    return sorted({batch for _, batch in results})
-
-
-def _ratios(results: Results) -> Iterator[tuple[str, list[float | None]]]:
+def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
     for dtype in ("", ", bfloat16"):
         for title, qtypes in GROUPS.items():
-            for batch in _batches(results):
-                found = [_speed_up(results.get((qtype + dtype, batch))) for qtype in qtypes]
-                yield f"Speed-up: {title}{dtype}, batch {batch}", found
+            for batch in batches_of(results):
+                found = (speed_up(results.get((qtype + dtype, batch))) for qtype in qtypes)
+                yield f"Speed-up: {title}{dtype}, batch {batch}", list(filter(None, found))
     shares = []
     for qtype in GROUPS["the other quantized types"]:
         model = results.get(("iq3_s" if qtype == "iq3_xxs" else "q4_k", 1))
@@ -42,34 +35,26 @@ def _ratios(results: Results) -> Iterator[tuple[str, list[float | None]]]:
 
 
 def summary(results: Results) -> str:
-    lines = ["| Ratio | Geometric mean | Lowest | Highest |", "|---|---|---|---|"]
-    for title, found in _ratios(results):
-        if ratios := [ratio for ratio in found if ratio]:
-            figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
-            lines.append(f"| {title} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
-    return "\n".join(lines)
+    return ratio_table(_ratios(results))
 
 
-def table(results: Results) -> str:
-    """Each case's limit and GB/s at its smallest batch, then its time and speed-up at each."""
-    batches = _batches(results)
-    lines = [f"| Case | Limit | GB/s | {' | '.join(map(str, batches))} |"]
-    lines.append("|---" * (3 + len(batches)) + "|")
-    for case in dict.fromkeys(case for case, _ in results):
-        row = [results.get((case, batch)) for batch in batches]
-        first = next(filter(None, row))
-        cells = [case, f"{first['limit_us']:,.0f}", f"{first['gb_per_s']:.0f}"]
-        for result in row:
-            ratio = f" ({_speed_up(result):.2f}x)" if _speed_up(result) else ""
-            cells.append(f"{result['us']:,.1f}{ratio}" if result else "")
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+def table(results: Results, cases: str) -> str:
+    chosen = {key: result for key, result in results.items() if re.fullmatch(cases, key[0])}
+    return time_table(chosen, rates_at=min(batches_of(results)))
+
+
+VIEWS: Views = {
+    "summary": summary,
+    "types": functools.partial(table, cases=r"\w+"),
+    "16-bit": functools.partial(table, cases=r"\w+, b?float16"),
+    "shapes": functools.partial(table, cases=r"\w+, \d+x\d+.*"),
+}
 
 
 def plot(results: Results, hardware: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    batches = _batches(results)
+    batches = batches_of(results)
     figure = Figure(figsize=(10, 0.8 + 1.8 * len(batches)), layout="constrained")
     figure.suptitle(f"16,384 inputs by 5,120 outputs on {hardware}: lower is better")
     grid = figure.subplots(len(batches), sharex=True, squeeze=False)[:, 0]
@@ -92,4 +77,4 @@ def plot(results: Results, hardware: str, file: Path) -> None:
 
 
 if __name__ == "__main__":
-    main("linear", lambda results: f"{summary(results)}\n\n{table(results)}", plot)
+    main("linear", VIEWS, plot)

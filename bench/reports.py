@@ -1,4 +1,4 @@
-"""The command line that the families' reports share."""
+"""What the families' reports share: reading a run's JSON, and the command line."""
 
 from __future__ import annotations
 
@@ -8,13 +8,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-#: A result, by its case and batch.
-Results = dict[tuple[str, int], dict[str, Any]]
+from bench.tables import Results
+
+#: A family's tables, by name. One is empty if the run has none of its cases.
+Views = dict[str, Callable[[Results], str]]
 
 
-def main(
-    family: str, describe: Callable[[Results], str], plot: Callable[[Results, str, Path], None]
-) -> None:
+def results_by_device(run: dict[str, Any], family: str) -> dict[str, Results]:
+    by_device: dict[str, Results] = {}
+    for result in run["results"]:
+        if result["family"] == family:
+            by_device.setdefault(result["device"], {})[result["case"], result["batch"]] = result
+    return by_device
+
+
+def main(family: str, views: Views, plot: Callable[[Results, str, Path], None]) -> None:
     parser = argparse.ArgumentParser(
         prog=f"python -m bench.{family}_report",
         description=f"Sum up the {family} results of `python -m bench --json`, and plot them.",
@@ -22,14 +30,11 @@ def main(
     parser.add_argument("json", type=argparse.FileType(encoding="utf-8"), help="the results")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the last device's here")
     options = parser.parse_args()
-    report, by_device = json.load(options.json), {}
-    for result in report["results"]:
-        if result["family"] == family:
-            by_device.setdefault(result["device"], {})[result["case"], result["batch"]] = result
-    if not by_device:
+    run = json.load(options.json)
+    if not (by_device := results_by_device(run, family)):
         parser.error(f"{options.json.name} has no {family} results")
     for device, results in by_device.items():
-        name = report["hardware"][device]["name"]
-        print(f"{name}\n\n{describe(results)}\n")
+        name = run["hardware"][device]["name"]
+        print(name, *filter(None, (view(results) for view in views.values())), "", sep="\n\n")
     if options.plot:
         plot(results, name, options.plot)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.reports import Results, main
+from bench.reports import Views, main
+from bench.tables import Results, batches_of, ratio_table, time_table
 
 #: Each kind of work, with the cases that it covers.
 GROUPS = {
@@ -66,12 +66,16 @@ def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
 
 
 def summary(results: Results) -> str:
-    lines = ["| Ratio | Geometric mean | Lowest | Highest |", "|---|---|---|---|"]
-    for title, ratios in _ratios(results):
-        if ratios:
-            figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
-            lines.append(f"| {title} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
-    return "\n".join(lines)
+    return ratio_table(_ratios(results))
+
+
+def table(results: Results) -> str:
+    """The cases on random rows. The summary covers the others."""
+    random = {key: result for key, result in results.items() if re.fullmatch(GROUPS["All"], key[0])}
+    return time_table(random, rates_at=max(batches_of(results)))
+
+
+VIEWS: Views = {"summary": summary, "times": table}
 
 
 def plot(results: Results, hardware: str, file: Path) -> None:
@@ -101,4 +105,4 @@ def plot(results: Results, hardware: str, file: Path) -> None:
 
 
 if __name__ == "__main__":
-    main("sampling", summary, plot)
+    main("sampling", VIEWS, plot)

@@ -6,6 +6,7 @@ import pytest
 from bench import cache_report, linear_report, recorded, sampling_report
 from bench.cache_workload import draw_offsets
 from bench.harness import Case, Trial, WrongResultError, measure, require
+from bench.tables import microseconds
 from tests.runtime.subprocesses import run_python
 
 H200 = "NVIDIA H200"
@@ -81,9 +82,14 @@ def test_a_linear_report_keeps_types_shapes_and_batches_apart():
         "| GB/s of the other quantized types over Q4_K's (IQ3_XXS: IQ3_S's), batch 1 "
         "| 0.50 | 0.50 | 0.50 |",
     ]
-    table = linear_report.table(results)
-    assert "| q4_k | 1 | 50 | 2.0 (2.00x) | 10.0 (3.00x) |" in table
-    assert "| q4_0 | 1 | 25 | 4.0 |  |" in table
+    assert linear_report.VIEWS["types"](results).splitlines()[2:] == [
+        "| q4_k | 1.0 | 50 | 2.0 (2.00x) | 10.0 (3.00x) |",
+        "| q6_k | 1.0 | 100 | 1.0 (8.00x) |  |",
+        "| q4_0 | 1.0 | 25 | 4.0 |  |",
+    ]
+    assert linear_report.VIEWS["shapes"](results).splitlines()[2:] == [
+        "| q4_k, 4096x4096 | 1.0 | 100 | 1.0 (50.00x) |"
+    ]
 
 
 def test_a_run_gives_a_table_and_json(device, tmp_path):
@@ -133,6 +139,5 @@ def test_every_cache_case_runs_at_another_shape(device, tmp_path):
     assert results["trace, lru, 5%", 50]["details"]["miss rate"] > 0.95
     small = results["serve small", 4]
     assert small["details"]["99th percentile"] >= small["us"]
-    assert f"| serve small | {small['limit_us']:,.0f} | {small['us']:,.0f}; " in cache_report.table(
-        results
-    )
+    limit, median = microseconds(small["limit_us"]), microseconds(small["us"])
+    assert f"| serve small | {limit} | {median}; " in cache_report.table(results)
