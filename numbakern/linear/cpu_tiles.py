@@ -8,7 +8,7 @@ from numbakern.linear.decoding import weight_reader
 from numbakern.linear.format import QUAD, Format
 from numbakern.linear.ggml_types import FORMATS
 from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
-from numbakern.runtime.cpu.features import LANES, VNNI
+from numbakern.runtime.cpu.features import LANES, PROCESSOR, VNNI
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import LINE, prefetch, prefetch_far
 from numbakern.runtime.kernel import variants
@@ -20,8 +20,11 @@ from numbakern.runtime.unrolling import unroll
 TILE_ROWS = LANES
 _locate = word_locator(TILE_ROWS, piece=1)
 _NAN = float("nan")
-#: How to prefetch, and how many bytes ahead. These were the fastest on Zen 4 and on Zen 3.
-_prefetch, _AHEAD = (prefetch_far, 4096) if VNNI else (prefetch, 1024)
+# How to prefetch, and how many bytes ahead. These were the fastest on Zen 5, Zen 4 and Zen 3.
+if PROCESSOR == "znver5":
+    _prefetch, _AHEAD = prefetch, 2560
+else:
+    _prefetch, _AHEAD = (prefetch_far, 4096) if VNNI else (prefetch, 1024)
 
 
 @functools.cache

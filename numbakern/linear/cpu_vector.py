@@ -34,7 +34,8 @@ from numbakern.runtime.unrolling import span, unroll
 
 #: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
 _STREAMS = 2
-_TASK_BYTES = 256 << 10
+#: Tasks are long, since each starts with nothing prefetched, but several let threads end together.
+_TASK_BYTES, _TASKS_PER_THREAD = 1 << 20, 8
 #: A *stretch* of groups is unrolled together. It is a whole block, unless each lane loads its own
 #: codes from a grid: that makes 2,000 instructions, which run faster as a loop.
 _GATHERING_GROUPS = 2
@@ -165,7 +166,8 @@ def multiply(
     groups, recipe = tiles.units * format_.unit_groups, recipe_for(format_, True, 1, centre)
     records = make_records(place, x, 1, tiles.columns, groups, recipe)
     count, tile_bytes = -(-tiles.rows // TILE_ROWS), TILE_ROWS * tiles.units * format_.unit_bytes
-    task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), count // (4 * get_num_threads()))
+    fewest_tasks = _TASKS_PER_THREAD * get_num_threads()
+    task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), count // fewest_tasks)
     run = max(task_tiles // _STREAMS, 1) * TILE_ROWS
     tasks, nanoseconds = -(-tiles.rows // (_STREAMS * run)), count * tile_bytes / 16
     multiplier(format_).launch(tasks, nanoseconds, tiles, run, records.words, bias, out)

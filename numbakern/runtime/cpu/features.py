@@ -36,5 +36,7 @@ VNNI, X86 = FORM == "avx512-vnni", FORM != "portable"
 FUSES = X86 or platform.machine().lower() in ("arm64", "aarch64")
 #: 32-bit lanes in a vector.
 LANES = 16 if VNNI else 8
+#: LLVM's name for the processor, such as "znver5".
+PROCESSOR = numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()
 #: Everything about the processor that compiled code depends on.
-TARGET = f"{FORM} {numba.config.CPU_NAME or llvmlite.binding.get_host_cpu_name()} {_features}"
+TARGET = f"{FORM} {PROCESSOR} {_features}"
