@@ -125,7 +125,7 @@ def test_any_argument_may_be_wrong(device, name, data):
         model = good[key] if key in arrays else np.zeros(3, np.int32)
         wrong = [st.sampled_from(OBJECTS), *[spoiled_arrays(model).map(place)] * 2]
         wrong += [st.sampled_from([arguments[other] for other in arrays])] if arrays else []
-        arguments[key] = data.draw(st.one_of(wrong), key)
+        arguments[key] = data.draw(st.one_of(wrong), label=key)
     before = {
         key: value.copy() for key, value in arguments.items() if type(value) is device.xp.ndarray
     }
