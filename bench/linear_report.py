@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,8 +38,7 @@ def summary(results: Results) -> str:
 
 
 def table(results: Results, cases: str) -> str:
-    chosen = {key: result for key, result in results.items() if re.fullmatch(cases, key[0])}
-    return time_table(chosen, rates_at=min(batches_of(results)))
+    return time_table(results, cases, rates_at=min(batches_of(results)))
 
 
 VIEWS: Views = {

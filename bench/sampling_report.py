@@ -71,8 +71,7 @@ def summary(results: Results) -> str:
 
 def table(results: Results) -> str:
     """The cases on random rows. The summary covers the others."""
-    random = {key: result for key, result in results.items() if re.fullmatch(GROUPS["All"], key[0])}
-    return time_table(random, rates_at=max(batches_of(results)))
+    return time_table(results, GROUPS["All"], rates_at=max(batches_of(results)))
 
 
 VIEWS: Views = {"summary": summary, "times": table}

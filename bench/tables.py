@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -46,8 +47,9 @@ def ratio_table(groups: Iterable[tuple[str, Sequence[float]]]) -> str:
     )
 
 
-def time_table(results: Results, rates_at: int) -> str:
-    """A row for each case: its limit and GB/s at batch `rates_at`, then its time at each batch."""
+def time_table(results: Results, cases: str, rates_at: int) -> str:
+    """A row for each case that matches: its limit and GB/s at batch `rates_at`, then its times."""
+    results = {key: result for key, result in results.items() if re.fullmatch(cases, key[0])}
     batches, rows = batches_of(results), []
     for case in dict.fromkeys(case for case, _ in results):
         rated = results.get((case, rates_at))
