@@ -103,10 +103,16 @@ def _mark_back_edges(builder: Any, wish: str, step: Callable[[], None]) -> None:
     hint = module.add_metadata([ir.MetaDataString(module, f"llvm.loop.unroll.{wish}")])
     loop = ir.values.MDValue(module, [], name=str(len(module.metadata)))
     loop.operands = (loop, hint)
+    # After a long body, Python jumps back to an EXTENDED_ARG, which gets a block of its own.
+    entrances = [header] + [
+        block
+        for block in builder.function.blocks
+        if len(block.instructions) == 1 and list(block.instructions[0].operands) == [header]
+    ]
 
     def marking(emit_jump: Any) -> Any:
         def emit_marked_jump(*operands: Any) -> Any:
-            if not any(operand is header for operand in operands):
+            if not any(operand is block for operand in operands for block in entrances):
                 return emit_jump(*operands)
             step()
             jump = emit_jump(*operands)
