@@ -1,19 +1,23 @@
-"""The product for several tokens on the GPU. `cuda_steps` has its arithmetic.
+"""The product for several tokens on the GPU. `cuda_step` introduces its arithmetic.
 
 Where rows and tokens are too few to fill the GPU, the inputs are cut into *slices*. Each slice's
 sums then go to scratch memory, and a last kernel adds them in order.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.linear.cuda_records import make_records
-from numbakern.linear.cuda_steps import BANDS, Step, step_for
-from numbakern.linear.cuda_tiles import TILE_ROWS, unit_loader
+from numbakern.linear.cuda_records import make_half_records, make_records
+from numbakern.linear.cuda_step import BANDS, Step, quad_gap
+from numbakern.linear.cuda_step_codes import step_of_codes
+from numbakern.linear.cuda_step_floats import step_of_floats
+from numbakern.linear.cuda_step_halves import step_of_halves
+from numbakern.linear.cuda_tiles import TILE_ROWS, staged_words, unit_stager
 from numbakern.linear.decoding import table_stager
-from numbakern.linear.format import Format
+from numbakern.linear.format import GROUP, Format
 from numbakern.linear.ggml_types import FORMATS, QUANTIZED
-from numbakern.linear.records import Records, recipe_for, record_bytes, record_of, record_words
+from numbakern.linear.records import HALF_WORDS, ROUNDED_WORDS, Records, recipe_for
 from numbakern.linear.tiles import Tiles
 from numbakern.runtime.cuda.collectives import lane_number, warp_number
 from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
@@ -22,7 +26,6 @@ from numbakern.runtime.cuda.ptx import (
     block_number,
     finish_copies,
     grid_thread,
-    prefetch_span,
     shared_array,
     start_copy,
     sync_block,
@@ -32,7 +35,7 @@ from numbakern.runtime.cuda.ptx import (
 )
 from numbakern.runtime.cuda.tensor_cores import COLUMNS
 from numbakern.runtime.kernel import variants_from
-from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, local_array, u8, u32
+from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, local_array, u32
 from numbakern.runtime.operands import (
     FLOAT32_CODE,
     Floats,
@@ -44,13 +47,42 @@ from numbakern.runtime.unrolling import span, unroll
 
 #: A block has a thread for each of its rows.
 _ROWS = 128
-_FEW, _MANY, _FLOAT_SET = 16, 64, 32
-#: For each size of set, the blocks whose registers fit a processor.
-_RESIDENT = {_FEW: 4, _MANY: 3, _FLOAT_SET: 3}
-#: How far ahead of its loads each tile is fetched into L2.
-_AHEAD_BYTES = 1024
+_TILES = WARP // TILE_ROWS
 #: Words from one token's results to the next token's, which spreads them over the banks.
 _RESULT_STRIDE = WARP + 4
+_SUMS_IN_FLIGHT = 16
+_some_sums = local_array(f32, _SUMS_IN_FLIGHT)
+#: Writing and adding a slice's sums takes about as long as multiplying this many inputs.
+_SLICE_COST = 1500
+_in_a_loop = helper(lambda count: span(0, count, 1))
+
+
+class Form(NamedTuple):
+    """A kind of step, for one size of set."""
+
+    make_step: Callable[[Format, int], Step]
+    step_groups: int
+    record_words: int
+    set_size: int
+    #: The blocks whose registers fit a processor.
+    resident: int
+
+    def __str__(self) -> str:
+        return f"{self.make_step.__name__.removeprefix('step_of_')}{self.set_size}"
+
+    def lap_units(self, format_: Format) -> int:
+        """A *lap* is the fewest units that make whole steps."""
+        return max(self.step_groups // format_.unit_groups, 1)
+
+
+_CODES = [
+    Form(step_of_codes, 4, ROUNDED_WORDS, set_size, resident)
+    for set_size, resident in ((4, 5), (8, 5), (16, 4))
+]
+_HALVES = Form(step_of_halves, 2, HALF_WORDS, 64, 3)
+_FLOATS = Form(step_of_floats, 1, GROUP, 32, 3)
+#: Beyond this, one set of halves is quicker than several of codes.
+_MOST_FOR_CODES = 32
 
 
 class Cut(NamedTuple):
@@ -61,25 +93,90 @@ class Cut(NamedTuple):
     slice_units: i32
 
 
-def _input_copier(step: Step, set_size: int, words: int) -> Callable[..., Any]:
-    """Make ``copy_inputs(shared, records)``, by which a block starts to copy a step's records."""
-    stride, count = step.stride, step.groups * set_size * words
+def _record_copier(words: int) -> Callable[..., Any]:
+    """Make ``copy_records(shared, records)``, by which a block starts to copy that many words."""
+    turns, rest = divmod(words, 4 * _ROWS)
 
     @helper
-    def copy_inputs(shared: Pointer[u32], records: Pointer[u32]) -> None:
-        for turn in unroll(-(-count // (4 * _ROWS))):
-            word = u32(4 * (turn * _ROWS + thread_number()))
-            if word < count:
-                padding = word // u32(words) * (stride - words)
-                start_copy(shared + u32(word + padding), records + word)
+    def copy_records(shared: Pointer[u32], records: Pointer[u32]) -> None:
+        own = i32(4 * thread_number())
+        for turn in unroll(turns + 1):
+            if turn < turns or (rest and own < rest):
+                start_copy(shared + own + turn * 4 * _ROWS, records + own + turn * 4 * _ROWS)
 
-    return copy_inputs
+    return copy_records
+
+
+def _units_adder(format_: Format, form: Form, step: Step) -> Callable[..., Any]:
+    """Make ``add_units(source, units, records, staged, sums)``, which gives the row's level."""
+    groups, unit_groups, lap_units = form.step_groups, format_.unit_groups, form.lap_units(format_)
+    fragment_words, shared_words, unpack, add_group, raise_level, _ = step
+    lap_steps, set_words = lap_units * unit_groups // groups, form.set_size * form.record_words
+    tile_words, staged_tile = format_.unit_words * TILE_ROWS, staged_words(format_)
+    stage_unit, copy_records = unit_stager(format_.unit_words), _record_copier(groups * set_words)
+    both_buffers = shared_array(u32, 2 * groups * set_words)
+    all_shared = shared_array(u32, _ROWS // WARP * groups * shared_words or 1)
+    some_fragments = local_array(u32, groups * fragment_words)
+    each_step = _in_a_loop if form is _FLOATS else unroll
+
+    @helper
+    def copy_lap(source: Pointer[u32], left: i32, staged: Pointer[u32]) -> None:
+        """Past the end, a unit is repeated. It meets records of zeros."""
+        row, own = (
+            i32(thread_number() & TILE_ROWS - 1),
+            staged + lane_number() // TILE_ROWS * staged_tile,
+        )
+        for number in unroll(lap_units):
+            unit = source + number * tile_words if number == 0 or number < left else source
+            stage_unit(unit, row, own + number * _TILES * staged_tile)
+
+    @helper
+    def add_units(
+        source: Pointer[u32],
+        left: i32,
+        records: Pointer[u32],
+        staged: Pointer[u32],
+        sums: Pointer[f32],
+    ) -> i32:
+        """While a step is multiplied, the next one's records and weights are on their way."""
+        fragments, buffer, level = some_fragments(), i32(0), i32(0)
+        shared = all_shared() + warp_number() * groups * shared_words
+        copy_lap(source, left, staged)
+        copy_records(both_buffers(), records)
+        while left > 0:
+            source, left = source + lap_units * tile_words, i32(left - lap_units)
+            for in_lap in each_step(lap_steps):
+                finish_copies()
+                sync_block()
+                inputs, records = both_buffers() + buffer, records + groups * set_words
+                buffer, is_last = i32(groups * set_words - buffer), in_lap == lap_steps - 1
+                if left > 0 or not is_last:
+                    copy_records(both_buffers() + buffer, records)
+                if in_lap == 0:
+                    level = raise_level(staged, level, sums)
+                for number in unroll(groups):
+                    unit, group = divmod(u32(in_lap * groups + number), u32(unit_groups))
+                    units, own = (
+                        staged + unit * _TILES * staged_tile,
+                        fragments + number * fragment_words,
+                    )
+                    unpack(units, i64(group), level, own, shared + number * shared_words)
+                sync_warp()
+                if left > 0 and is_last:
+                    copy_lap(source, left, staged)
+                for number in unroll(groups):
+                    own, first = fragments + number * fragment_words, inputs + number * set_words
+                    add_group(own, shared + number * shared_words, first, sums)
+        return level
+
+    return add_units
 
 
 @helper
-def _write_eight_tokens(
+def _write_eight_columns(
     sums: Pointer[f32],
     staged: Pointer[f32],
+    repeats: i64,
     out: Floats,
     first: i64,
     rows: i64,
@@ -92,67 +189,36 @@ def _write_eight_tokens(
     for at in unroll(4 * BANDS):
         own[(at & 1) * _RESULT_STRIDE + (at >> 1) * 8] = sums[at]
     sync_warp()
-    for token in span(0, min(tokens, COLUMNS), 1):
-        write_float(out, first + token * rows, staged[token * _RESULT_STRIDE + lane] + shift)
+    for token in span(0, min(tokens, COLUMNS // repeats), 1):
+        total = staged[token * repeats * _RESULT_STRIDE + lane]
+        write_float(out, first + token * rows, total + shift)
     sync_warp()
 
 
 @variants_from(
     [
-        *((format_, True, size) for format_ in QUANTIZED for size in (_FEW, _MANY)),
-        *((format_, False, _FLOAT_SET) for format_ in FORMATS),
+        *((format_, form) for format_ in QUANTIZED for form in (*_CODES, _HALVES)),
+        *((format_, _FLOATS) for format_ in FORMATS),
     ]
 )
-def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
-    step, unit_words = step_for(format_, rounds, set_size), format_.unit_words
-    groups, stride, unpack, add_group = step
-    load_unit, stage_table = unit_loader(unit_words), table_stager(format_)
-    copy_inputs = _input_copier(step, set_size, record_words(rounds))
-    unit_groups, unit_steps = format_.unit_groups, format_.unit_groups // groups
-    tile_words, step_words = unit_words * TILE_ROWS, groups * set_size * record_words(rounds)
-    ahead = -(-_AHEAD_BYTES // (4 * tile_words))
-    set_words, warp_words = set_size * stride, WARP * stride
-    all_inputs = shared_array(u32, 2 * groups * set_words)
-    all_weights = shared_array(u32, _ROWS * groups * stride)
-    one_unit, one_set = local_array(u32, unit_words), local_array(f32, set_size)
+def multiplier(format_: Format, form: Form) -> CudaKernel:
+    step, stage_table = form.make_step(format_, form.set_size), table_stager(format_)
+    add_units, finish = _units_adder(format_, form, step), step.finish
+    warp_words = form.lap_units(format_) * _TILES * staged_words(format_)
+    set_size, columns = form.set_size, max(form.set_size, COLUMNS)
+    tile_words, unit_groups = format_.unit_words * TILE_ROWS, format_.unit_groups
+    record_words, one_set = form.record_words, local_array(f32, columns)
+    all_weights = shared_array(u32, _ROWS // WARP * warp_words)
 
-    @helper
-    def add_units(
-        source: Pointer[u32],
-        units: i32,
-        records: Pointer[u32],
-        weights: Pointer[u32],
-        sums: Pointer[f32],
+    @cuda_kernel(_ROWS, form.resident)
+    def multiply(
+        tiles: Tiles,
+        records: Records,
+        divisors: Pointer[f32],
+        cut: Cut,
+        bias: Floats,
+        out: Floats,
     ) -> None:
-        """While a step is multiplied, the next one's records and weights are on their way."""
-        row, unit, steps = i32(thread_number() & TILE_ROWS - 1), one_unit(), i32(units * unit_steps)
-        copy_inputs(all_inputs(), records)
-        load_unit(source, row, unit)
-        turn = i32(1)  # a bit for each step of a unit: LLVM would make a counter a register index
-        for number in span(0, steps, 1):
-            for in_unit in unroll(unit_steps):
-                if unit_steps == 1 or turn & 1 << in_unit:
-                    for group in unroll(groups):
-                        record = weights + (group * warp_words + lane_number() * stride)
-                        unpack(unit, in_unit * groups + group, record)
-            finish_copies()
-            sync_block()
-            following, records = i32(number + 1), records + step_words
-            turn = i32(2 * turn if following & unit_steps - 1 else 1)
-            if following < steps:
-                copy_inputs(all_inputs() + (following & 1) * groups * set_words, records)
-                if following & unit_steps - 1 == 0:
-                    source = source + tile_words
-                    load_unit(source, row, unit)
-                    if row == 0 and following + ahead * unit_steps < steps:
-                        prefetch_span(cast(source + ahead * tile_words, u8), 4 * tile_words)
-            inputs = all_inputs() + (number & 1) * groups * set_words
-            for group in span(0, groups, 1):
-                add_group(weights + group * warp_words, inputs + group * set_words, sums)
-            sync_warp()
-
-    @cuda_kernel(_ROWS, _RESIDENT[set_size])
-    def multiply(tiles: Tiles, records: Records, cut: Cut, bias: Floats, out: Floats) -> None:
         """out: [slices, tokens, rows]. A block owns `_ROWS` rows of one slice, for one set."""
         job, token_set = u32(u32(block_number()) // cut.sets), u32(block_number()) % cut.sets
         panel, slice_ = job // cut.slices, i64(job % cut.slices)
@@ -161,23 +227,22 @@ def multiplier(format_: Format, rounds: bool, set_size: int) -> CudaKernel:
         units = i32(min(tiles.units - first_unit, cut.slice_units))
         tile = min(row, tiles.rows - 1) // TILE_ROWS
         source = tiles.words + (tile * tiles.units + first_unit) * tile_words
-        if row & TILE_ROWS - 1 == 0 and units:
-            prefetch_span(cast(source, u8), 4 * tile_words * min(units, ahead + 1))
+        first_record = first_token * records.groups + first_unit * unit_groups * set_size
         stage_table()
-        weights, sums = all_weights() + warp_number() * groups * warp_words, one_set()
-        for at in unroll(set_size):
+        weights, sums = all_weights() + warp_number() * warp_words, one_set()
+        for at in unroll(columns):
             sums[at] = f32(0)
         wait_for_inputs()
         if units:
-            inputs = record_of(records, first_token, first_unit * unit_groups)
-            add_units(source, units, inputs, weights, sums)
-        shift = read_float_or_zero(bias, min(row, tiles.rows - 1))
+            inputs = records.words + first_record * record_words
+            finish(add_units(source, units, inputs, weights, sums), divisors + first_token, sums)
+        shift, staged = read_float_or_zero(bias, min(row, tiles.rows - 1)), cast(weights, f32)
         tokens = i32(records.tokens - first_token if row < tiles.rows else 0)
         first = (slice_ * records.tokens + first_token) * tiles.rows + row
-        for eight in unroll(set_size // COLUMNS):
+        for eight in unroll(columns // COLUMNS):
             own, start = sums + eight * 4 * BANDS, first + eight * COLUMNS * tiles.rows
-            left = i32(tokens - eight * COLUMNS)
-            _write_eight_tokens(own, cast(weights, f32), out, start, tiles.rows, left, shift)
+            left, repeats = i32(tokens - eight * COLUMNS), columns // set_size
+            _write_eight_columns(own, staged, repeats, out, start, tiles.rows, left, shift)
 
     return multiply
 
@@ -188,21 +253,37 @@ def add_slices(
 ) -> None:
     """sums: [slices, results]. out: [results / rows, rows]. A thread owns a result."""
     wait_for_inputs()
-    result, total = grid_thread(), f32(0)
+    result, total, values = grid_thread(), f32(0), _some_sums()
     if result < results:
-        for slice_ in range(slices):
-            total += sums[slice_ * results + result]
+        for first in span(0, slices, _SUMS_IN_FLIGHT):
+            for i in unroll(_SUMS_IN_FLIGHT):
+                at = u32((first + i) * results + result)
+                values[i] = sums[at] if i32(slices - first) > i else f32(0)
+            for i in unroll(_SUMS_IN_FLIGHT):
+                total += values[i]
         write_float(out, result, total + read_float_or_zero(bias, u32(result) % rows))
 
 
-def _cut(place: Any, tiles: Tiles, tokens: int, set_size: int) -> tuple[Cut, int]:
-    """The cut, and its blocks."""
-    sets = -(-tokens // set_size)
-    blocks, units = sets * -(-tiles.rows // _ROWS), max(tiles.units, 1)
-    room = max(place.gpu.multiprocessors * _RESIDENT[set_size] // blocks, 1)
-    slice_units = -(-units // room)
-    slices = -(-units // slice_units)
-    return Cut(sets, slices, slice_units), blocks * slices
+@functools.lru_cache(maxsize=1024)
+def _slice_laps(processors: int, resident: int, blocks: int, laps: int, lap_inputs: int) -> int:
+    """Enough slices to fill the GPU, or a few more if they share the work out more evenly."""
+
+    def busiest(slice_laps: int) -> int:
+        turns = -(-blocks * -(-laps // slice_laps) // processors)
+        return turns * (slice_laps * lap_inputs + _SLICE_COST)
+
+    room = processors * resident
+    fewest = max(room // blocks, 1)
+    most = min(fewest + 3, max(4 * room // blocks, 1))  # which bounds the scratch memory
+    return min((-(-laps // slices) for slices in range(fewest, most + 1)), key=busiest)
+
+
+def _form_for(rounds: bool, tokens: int) -> Form:
+    if not rounds:
+        return _FLOATS
+    if tokens > _MOST_FOR_CODES:
+        return _HALVES
+    return next((form for form in _CODES if tokens <= form.set_size), _CODES[-1])
 
 
 def multiply(
@@ -215,15 +296,27 @@ def multiply(
     bias: Floats,
     out: Floats,
 ) -> None:
-    set_size = _FLOAT_SET if not rounds else _FEW if tokens <= 2 * _FEW else _MANY
-    (cut, blocks), results = _cut(place, tiles, tokens, set_size), tokens * tiles.rows
-    groups, recipe = tiles.units * format_.unit_groups, recipe_for(format_, rounds, set_size)
-    sum_bytes = 4 * cut.slices * results if cut.slices > 1 else 0
-    words, sums = place.scratch(record_bytes(tokens, groups, recipe), sum_bytes)
-    records, kernel = Records(words, tokens, groups, recipe), multiplier(format_, rounds, set_size)
-    make_records(place, x, tiles.columns, records)
-    if cut.slices == 1:
-        kernel.launch(place, blocks, tiles, records, cut, bias, out)
+    form, results = _form_for(rounds, tokens), tokens * tiles.rows
+    sets, lap_units = -(-tokens // form.set_size), form.lap_units(format_)
+    blocks, laps = sets * -(-tiles.rows // _ROWS), -(-tiles.units // lap_units)
+    lap_inputs, processors = lap_units * format_.unit_weights, place.gpu.multiprocessors
+    slice_laps = _slice_laps(processors, form.resident, blocks, laps or 1, lap_inputs)
+    slices = -(-laps // slice_laps) or 1
+    cut, blocks = Cut(sets, slices, slice_laps * lap_units), blocks * slices
+    groups, padded = laps * lap_units * format_.unit_groups, sets * form.set_size
+    words, divisors, sums = place.scratch(
+        4 * padded * groups * form.record_words, 4 * padded, 4 * slices * results * (slices > 1)
+    )
+    centre = format_.codes.centre if format_.codes else 0
+    records = Records(words, tokens, groups, recipe_for(format_, rounds, form.set_size, centre))
+    if form is _HALVES:
+        make_half_records(place, x, tiles.columns, records, quad_gap(format_), divisors)
+    else:
+        make_records(place, x, tiles.columns, records)
+    kernel = multiplier(format_, form)
+    if slices == 1:
+        kernel.launch(place, blocks, tiles, records, divisors, cut, bias, out)
         return
-    kernel.launch(place, blocks, tiles, records, cut, floats(None), Floats(sums, FLOAT32_CODE))
-    add_slices.launch(place, -(-results // _ROWS), sums, cut.slices, results, tiles.rows, bias, out)
+    partial = Floats(sums, FLOAT32_CODE)
+    kernel.launch(place, blocks, tiles, records, divisors, cut, floats(None), partial)
+    add_slices.launch(place, -(-results // _ROWS), sums, slices, results, tiles.rows, bias, out)

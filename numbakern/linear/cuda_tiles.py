@@ -12,13 +12,17 @@ from numbakern.linear.decoding import table_stager, weight_reader
 from numbakern.linear.format import QUAD, Format
 from numbakern.linear.ggml_types import FORMATS
 from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
+from numbakern.runtime.cuda.interleaving import interleaver
 from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
 from numbakern.runtime.cuda.ptx import (
     block_count,
     block_number,
     grid_size,
     grid_thread,
+    load_4_words,
     shared_array,
+    start_copy,
+    start_word_copy,
     stream_4_words,
     sync_block,
     thread_number,
@@ -30,7 +34,8 @@ from numbakern.runtime.operands import Floats, Integers, read_index, write_float
 from numbakern.runtime.unrolling import unroll
 
 TILE_ROWS, _PIECE = 8, 4
-_locate = word_locator(TILE_ROWS, _PIECE)
+_LINE = TILE_ROWS * _PIECE
+_locate, _view_pieces = word_locator(TILE_ROWS, _PIECE), interleaver(_PIECE, _LINE)
 _THREADS = 256
 #: The weights that a block decodes at a time.
 _SPAN = _THREADS * QUAD
@@ -46,13 +51,53 @@ def unit_loader(unit_words: int) -> Callable[..., Any]:
     def load_unit(source: Pointer[u32], row: i32, words: Pointer[u32]) -> None:
         in_pieces, in_singles = source + row * _PIECE, source + row
         for piece in unroll(pieces):
-            loaded = stream_4_words(address_of(in_pieces + piece * TILE_ROWS * _PIECE))
+            loaded = stream_4_words(address_of(in_pieces + piece * _LINE))
             for i in unroll(_PIECE):
                 words[piece * _PIECE + i] = loaded[i]
         for single in unroll(unit_words - pieces * _PIECE):
             words[pieces * _PIECE + single] = in_singles[(pieces * _PIECE + single) * TILE_ROWS]
 
     return load_unit
+
+
+def staged_words(format_: Format) -> int:
+    """The size of a tile's unit in shared memory, where any single words make up a last piece."""
+    return -(-format_.unit_words // _PIECE) * _LINE
+
+
+@functools.cache
+def unit_stager(unit_words: int) -> Callable[..., Any]:
+    """Make ``stage_unit(source, row, staged)``, which starts to copy one row of a tile's unit.
+
+    Pieces keep their places: a copy that scatters them takes twice as long.
+    """
+    pieces, singles = divmod(unit_words, _PIECE)
+
+    @helper
+    def stage_unit(source: Pointer[u32], row: i32, staged: Pointer[u32]) -> None:
+        own, in_pieces, in_singles = staged + row * _PIECE, source + row * _PIECE, source + row
+        for piece in unroll(pieces):
+            start_copy(own + piece * _LINE, in_pieces + piece * _LINE)
+        for single in unroll(singles):
+            first = pieces * _LINE
+            start_word_copy(own + (first + single), in_singles + (first + single * TILE_ROWS))
+
+    return stage_unit
+
+
+@helper
+def staged_row(staged: Pointer[u32], row: i32) -> Any:
+    """A row of a staged unit, to be indexed by word."""
+    return _view_pieces(staged + row * _PIECE)
+
+
+@helper
+def read_staged_row(staged: Pointer[u32], row: i32, count: i64, words: Pointer[u32]) -> None:
+    """The same in registers. Lanes that each read single words of their rows would take turns."""
+    for piece in unroll(count // _PIECE):
+        four = load_4_words(staged + row * _PIECE + piece * _LINE)
+        for i in unroll(_PIECE):
+            words[piece * _PIECE + i] = four[i]
 
 
 @cuda_kernel(_THREADS)

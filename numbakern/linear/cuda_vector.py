@@ -24,10 +24,13 @@ from numbakern.runtime.cuda.ptx import (
     block_number,
     block_size,
     dp4a,
+    finish_copies,
     load_4_words,
     prefetch_span,
     shared_array,
+    start_copy,
     sync_block,
+    sync_warp,
     thread_number,
     wait_for_inputs,
 )
@@ -49,15 +52,15 @@ from numbakern.runtime.language import (
 from numbakern.runtime.operands import Floats, read_float_or_zero, write_float
 from numbakern.runtime.unrolling import span, unroll
 
-_MOST_WARPS = 4
+_MOST_WARPS = 8
+#: The blocks that share a processor, which bounds their registers.
+_RESIDENT = 5
 #: The units that a warp works on side by side.
 _SLICES = WARP // TILE_ROWS
-#: A lane loads about this many words before it uses any.
-_WORDS_IN_FLIGHT = 36
-#: Enough warps on each processor to keep memory busy, and few enough to all be running.
-_WARPS_PER_PROCESSOR = 20
+#: With this many words between them, their records lie in different banks.
+_GAP = 4
 #: Weights fetched into L2 while the records are still being made.
-_HEAD_START_BYTES = 8 << 20
+_HEAD_START_BYTES = 4 << 20
 
 _partials = shared_array(f32, _MOST_WARPS * TILE_ROWS)
 
@@ -120,19 +123,67 @@ def _plain_adder(format_: Format) -> Callable[..., Any]:
     return add_unit
 
 
+def _warps_for(format_: Format) -> int:
+    """Long blocks need the registers that fewer warps leave."""
+    return _MOST_WARPS if format_.block_groups <= 1 else _MOST_WARPS // 2
+
+
 def _units_at_once(format_: Format) -> int:
-    return max(_WORDS_IN_FLIGHT // format_.unit_words, 1)
+    """Small units are loaded two at a time, to keep memory busy."""
+    return 2 if format_.unit_words <= 10 else 1
+
+
+def _round_loader(unit_words: int, unit_records: int, at_once: int) -> Callable[..., Any]:
+    """Make ``load_round(source, inputs, first, units, words, staged)``.
+
+    Eight lanes ask for their next units and for those units' records, and wait once for all.
+    """
+    load_unit, (turns, rest) = unit_loader(unit_words), divmod(unit_records, 4 * TILE_ROWS)
+
+    @helper
+    def unit_at(first: i32, step: i64, units: i32) -> i64:
+        return i64(min(i32(first + step * _SLICES), i32(units - 1)))
+
+    @helper
+    def load_round(
+        source: Pointer[u32],
+        inputs: Pointer[u32],
+        first: i32,
+        units: i32,
+        words: Pointer[u32],
+        staged: Pointer[u32],
+    ) -> None:
+        row = i32(thread_number() & TILE_ROWS - 1)
+        for step in unroll(at_once):
+            unit = source + unit_at(first, step, units) * unit_words * TILE_ROWS
+            load_unit(unit, row, words + step * unit_words)
+        sync_warp()  # placed here, it also keeps the assembler from moving a load past the wait
+        for step in unroll(at_once):
+            target = staged + 4 * row + step * _SLICES * (unit_records + _GAP)
+            records = inputs + unit_at(first, step, units) * unit_records + 4 * row
+            for turn in unroll(turns + 1):
+                if turn < turns or (rest and 4 * row < rest):
+                    start_copy(target + turn * 4 * TILE_ROWS, records + turn * 4 * TILE_ROWS, True)
+        finish_copies()
+        sync_warp()
+
+    return load_round
 
 
 @variants(FORMATS)
 def multiplier(format_: Format) -> CudaKernel:
     rounds, unit_words = format_.codes is not None, format_.unit_words
     add_unit = (_rounded_adder if rounds else _plain_adder)(format_)
-    load_unit, stage_table = unit_loader(unit_words), table_stager(format_)
     unit_records, at_once = format_.unit_groups * record_words(rounds), _units_at_once(format_)
+    load_round, stage_table = (
+        _round_loader(unit_words, unit_records, at_once),
+        table_stager(format_),
+    )
+    warps, record_stride = _warps_for(format_), unit_records + _GAP
     some_units = local_array(u32, at_once * unit_words)
+    all_records = shared_array(u32, warps * _SLICES * at_once * record_stride)
 
-    @cuda_kernel(_MOST_WARPS * WARP, _WARPS_PER_PROCESSOR // _MOST_WARPS)
+    @cuda_kernel(warps * WARP, _RESIDENT)
     def multiply(
         tiles: Tiles, inputs: Pointer[u32], head_start: i32, bias: Floats, out: Floats
     ) -> None:
@@ -144,17 +195,16 @@ def multiplier(format_: Format) -> CudaKernel:
         if thread_number() == 0 and head_start:
             prefetch_span(cast(source, u8), head_start)
         stage_table()
-        row, stride = i32(thread_number() & TILE_ROWS - 1), i32(block_size() // TILE_ROWS)
-        unit, words, total = i64(thread_number() // TILE_ROWS), some_units(), f32(0)
+        row, slice_, units = lane_number() % TILE_ROWS, lane_number() // TILE_ROWS, i32(tiles.units)
+        first, words, total = i32(warp_number() * _SLICES * at_once), some_units(), f32(0)
+        staged = all_records() + (first + slice_) * record_stride
         wait_for_inputs()
-        while unit < tiles.units:
+        for start in span(first, units, block_size() // TILE_ROWS * at_once):
+            load_round(source, inputs, i32(start + slice_), units, words, staged)
             for step in unroll(at_once):
-                clamped = min(unit + step * stride, tiles.units - 1)
-                load_unit(source + clamped * unit_words * TILE_ROWS, row, words + step * unit_words)
-            for step in unroll(at_once):
-                if step == 0 or unit < tiles.units:
-                    total = add_unit(words + step * unit_words, inputs + unit * unit_records, total)
-                unit += stride
+                records = staged + step * _SLICES * record_stride
+                added = add_unit(words + step * unit_words, records, total)
+                total = added if i32(start + slice_ + step * _SLICES) < units else total
         total = warp_sum(total, TILE_ROWS, WARP)
         if lane_number() < TILE_ROWS:
             _partials()[warp_number() * TILE_ROWS + row] = total
@@ -177,8 +227,7 @@ def multiply(
     (inputs,) = place.scratch(record_bytes(1, groups, recipe))
     make_records(place, x, tiles.columns, Records(inputs, 1, groups, recipe))
     useful = -(-tiles.units // (_SLICES * _units_at_once(format_)))
-    room = place.gpu.multiprocessors * _WARPS_PER_PROCESSOR // count
-    threads = max(min(room, useful, _MOST_WARPS), 1) * WARP
+    threads = max(min(useful, _warps_for(format_)), 1) * WARP
     tile_bytes = 4 * TILE_ROWS * tiles.units * format_.unit_words
     head_start = min(_HEAD_START_BYTES // count & -512, tile_bytes)
     multiplier(format_).launch(place, count, tiles, inputs, head_start, bias, out, threads=threads)

@@ -102,16 +102,11 @@ class Decoder:
         self.offset = _float_reader(codes.offset) if codes.offset else _no_offset
         code_quad, give_signs, scale, offset = self.codes, self.give_signs, self.scale, self.offset
         part_scale, part_offset, parts = codes.part_scale, codes.part_offset, codes.parts
-        block_parts, centre = block_groups * parts, codes.centre
+        block_parts = block_groups * parts
 
         @helper
         def signed_codes(unit: Any, number: i64) -> Lanes:
             return give_signs(unit, number, code_quad(unit, number))
-
-        @helper
-        def centred_codes(unit: Any, number: i64) -> Lanes:
-            word = signed_codes(unit, number)
-            return word + (0x80 - centre) * 0x01010101 ^ 0x80808080 if centre else word
 
         @helper
         def part_floats(unit: Any, part: i64) -> tuple[Lanes, Lanes]:
@@ -123,8 +118,6 @@ class Decoder:
 
         #: The codes with their signs.
         self.signed_codes = signed_codes
-        #: The same less the centre, as int8.
-        self.centred_codes = centred_codes
         #: A part's whole scale and offset.
         self.part_floats = part_floats
 

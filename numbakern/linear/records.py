@@ -6,6 +6,8 @@ records at constant distances. Inputs and tokens past the end are zero.
 A precise record is 32 floats. A rounded one is 32 int8 codes, their scale, and a sum for each part.
 For weights with a centre, that is the integer at which the part's dot product starts. For others,
 it is the scale times the sum of the part's codes. Floats are float32, since halves could overflow.
+For many tokens on a GPU, a record is 32 halves, divided by a power of two that is the token's own.
+Their quads are ordered so that the two which one lane multiplies are neighbours.
 """
 
 from typing import NamedTuple
@@ -16,6 +18,7 @@ from numbakern.runtime.language import Pointer, bits_to_float, f32, helper, i32,
 SCALE, SUMS = 8, 9
 #: A multiple of four, so that every record is aligned for 16-byte loads.
 ROUNDED_WORDS = 12
+HALF_WORDS = GROUP // 2
 
 
 def record_words(rounds: bool) -> int:

@@ -61,6 +61,11 @@ def round_activations(x):
     return (codes.astype(np.float64) * (peak / np.float32(127))).reshape(x.shape)
 
 
+def uses_halves(device, tokens):
+    """Whether a product that is not precise rounds to halves, and not to int8."""
+    return device.name == "cuda" and tokens > 32
+
+
 def product(x, data, qtype):
     return np.asarray(x, np.float64) @ decode(data, qtype).T.astype(np.float64)
 

@@ -25,10 +25,15 @@ def check_product(device, data, qtype, x, precise, terms_add_up=False):
     guarded = device.xp.full(len(x) * len(data) + 64, 77, np.float32)
     out, w = guarded[32:-32].reshape(len(x), -1), nk.QuantizedMatrix(device.array(data), qtype)
     nk.quantized_linear(device.array(x), w, precise=precise, out=out)
-    seen = x if precise or qtype not in QUANTIZED else reference.round_activations(x)
-    seen, weights = seen.astype(float), reference.decode(data, qtype).astype(float)
+    rounds, weights = (
+        not precise and qtype in QUANTIZED,
+        reference.decode(data, qtype).astype(float),
+    )
+    in_halves = rounds and reference.uses_halves(device, len(x))
+    seen = (reference.round_activations(x) if rounds and not in_halves else x).astype(float)
     size = np.abs(seen) @ np.abs(weights).T if terms_add_up else np.sqrt(seen**2 @ weights.T**2)
-    assert (np.abs(device.numpy(out) - seen @ weights.T) <= 1e-5 * size).all()
+    tolerance = 4e-3 if in_halves else 1e-5
+    assert (np.abs(device.numpy(out) - seen @ weights.T) <= tolerance * size).all()
     assert (guarded[:32] == 77).all() and (guarded[-32:] == 77).all()
 
 
@@ -37,7 +42,7 @@ def check_product(device, data, qtype, x, precise, terms_add_up=False):
 @given(
     rows=st.sampled_from([1, 4, 7, 8, 16, 17, 33, 65, 150]),  # around both devices' tiles
     blocks=st.integers(1, 70),
-    tokens=st.sampled_from([1, 1, 2, 4, 5, 16, 17, 33, 65, 130]),  # around their sets
+    tokens=st.sampled_from([1, 1, 2, 4, 5, 9, 16, 17, 33, 65, 130]),  # around their sets
     seed=st.integers(0, 1000),
 )
 def test_any_shape_matches_a_float64_product(device, qtype, precise, rows, blocks, tokens, seed):
@@ -48,7 +53,7 @@ def test_any_shape_matches_a_float64_product(device, qtype, precise, rows, block
 
 
 @pytest.mark.parametrize("precise", [False, True])
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 3, 33])
 @pytest.mark.parametrize("qtype", QUANTIZED)
 @given(
     pattern=st.lists(st.sampled_from([0x00, 0xFF, 0x80, 0x7F, 0x88, 0x77, 0x0F]), min_size=1),
@@ -72,7 +77,7 @@ def test_the_avx2_form_too():
     assert " passed" in run_python("-m", "pytest", __file__, "-k", chosen, NUMBAKERN_SIMD="avx2")
 
 
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 3, 33])
 @pytest.mark.parametrize("power", [0, 1, 2, 127, 235])
 def test_the_ends_of_a_power_of_two_scale(device, power, tokens):
     data = random_weights("mxfp4", 5, 32, np.random.default_rng(0))
@@ -81,14 +86,15 @@ def test_the_ends_of_a_power_of_two_scale(device, power, tokens):
     check_product(device, data, "mxfp4", x, False, terms_add_up=True)
 
 
-@pytest.mark.parametrize("shape", [(16384,), (3, 16384)])
+@pytest.mark.parametrize("shape", [(16384,), (3, 16384), (33, 16384)])
 @pytest.mark.parametrize("qtype", QTYPES)
 def test_accuracy_on_long_rows(device, qtype, shape):
     w, data, rng = layer(device, qtype, 300, 16384)
     x = rng.standard_normal(shape, np.float32)
     exact = reference.product(x, data, qtype)
     rounded, precise = (nk.quantized_linear(device.array(x), w, precise=p) for p in (False, True))
-    assert relative_error(device.numpy(rounded), exact) < (0.0065 if qtype in QUANTIZED else 1e-5)
+    bound = 0.001 if reference.uses_halves(device, x.size // 16384) else 0.0065
+    assert relative_error(device.numpy(rounded), exact) < (bound if qtype in QUANTIZED else 1e-5)
     assert relative_error(device.numpy(precise), exact) < 1e-5
 
 
@@ -106,32 +112,59 @@ def test_the_result_is_the_float32_result_rounded_to_the_dtype_of_x(device, dtyp
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(70_001, 64), (1100, 2080)])
-@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("tokens", [1, 20, 70])
 def test_many_rows_with_a_bias(device, rows, columns, tokens):
     """On a GPU, the first shape is too tall to be cut into slices, and the second is cut."""
     w, data, rng = layer(device, "q5_0", rows, columns)
     x, bias = rng.standard_normal((tokens, columns), np.float32), rng.random(rows, np.float32)
     found = device.numpy(nk.quantized_linear(device.array(x), w, device.array(bias)))
-    expected = reference.product(reference.round_activations(x), data, "q5_0") + bias
-    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+    in_halves = reference.uses_halves(device, tokens)
+    expected = reference.product(x if in_halves else reference.round_activations(x), data, "q5_0")
+    np.testing.assert_allclose(found, expected + bias, rtol=0, atol=2e-3 if in_halves else 1e-5)
 
 
 def test_a_batch_changes_only_the_order_of_a_tokens_sums(device, monkeypatch):
     w, _, rng = layer(device, "q8_0", 100, 2080)
-    x = device.array(rng.standard_normal((70, 2080), np.float32))
+    x = device.array(rng.standard_normal((32 if device.name == "cuda" else 70, 2080), np.float32))
     together = device.numpy(nk.quantized_linear(x, w))
-    np.testing.assert_array_equal(device.numpy(nk.quantized_linear(x[::-1], w))[::-1], together)
     alone = [device.numpy(nk.quantized_linear(token, w)) for token in x]
     assert relative_error(alone, together) < 1e-6
     monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # pieces of 25 tokens
     assert relative_error(device.numpy(nk.quantized_linear(x, w)), together) < 1e-6
 
 
+@pytest.mark.parametrize("tokens", [3, 20, 70])
+def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens):
+    w, _, rng = layer(device, "q8_0", 100, 2080)
+    x = rng.standard_normal((tokens, 2080), np.float32)
+    sizes = np.float32(2) ** rng.integers(-80, 80, (tokens, 1)).astype(np.float32)
+    expected = device.numpy(nk.quantized_linear(device.array(x), w)) * sizes
+    found = device.numpy(nk.quantized_linear(device.array((x * sizes)[::-1]), w))
+    np.testing.assert_array_equal(found[::-1], expected)
+
+
+@pytest.mark.parametrize("qtype", ["q4_0", "q6_k", "q4_k", "mxfp4"])
+def test_scales_that_rise_and_fall_along_a_row(device, qtype):
+    """Each token meets one block, and the first row's scales only rise."""
+    rng, block = np.random.default_rng(0), reference.block_weights(qtype)
+    powers = np.vstack([np.arange(40) - 24, *(rng.integers(-5, 5, 40) + n for n in range(-9, 9))])
+    data = random_weights(qtype, len(powers), 40 * block, rng)
+    reference.set_scales(data, qtype, 1.5 * 2.0 ** powers.reshape(-1, 1))
+    x = np.repeat(np.eye(40, dtype=np.float32), block, axis=1)
+    x *= rng.choice(np.float32([-1, 1]), x.shape)
+    copies = 4000 if device.name == "cuda" else 1  # or else each block would be its own slice
+    w = nk.QuantizedMatrix(device.xp.tile(device.array(data), (copies, 1)), qtype)
+    found = device.numpy(nk.quantized_linear(device.array(x), w)[:, -len(data) :])
+    size = np.abs(x) @ np.abs(reference.decode(data, qtype)).T
+    assert (np.abs(found - reference.product(x, data, qtype)) <= 1e-3 * size).all()
+
+
 @pytest.mark.parametrize("qtype", ["q8_0", "q4_k", "f16"])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_bad_activation_spoils_its_own_token_only(device, qtype, poison):
+@pytest.mark.parametrize("tokens", [3, 33])
+def test_a_bad_activation_spoils_its_own_token_only(device, qtype, poison, tokens):
     w, _, rng = layer(device, qtype)
-    x = rng.standard_normal((3, 512), np.float32)
+    x = rng.standard_normal((tokens, 512), np.float32)
     x[1, 100], x[2] = poison, 0
     found = device.numpy(nk.quantized_linear(device.array(x), w))
     assert np.isfinite(found[0]).all() and not np.isfinite(found[1]).any() and not found[2].any()

@@ -13,7 +13,7 @@ Q4_0_ONES = ONE + b"\x99" * 16
 Q4_K_TWOS = ONE + ONE + b"\x01" * 8 + b"\x11" * 4 + b"\x33" * 128
 
 
-@pytest.fixture(params=[1, 2, 40], ids="{} tokens".format)
+@pytest.fixture(params=[1, 2, 8, 20, 40], ids="{} tokens".format)
 def results(request, device):
     """The distinct results of equal rows and a constant input, in each product kernel."""
 

@@ -31,15 +31,23 @@ _GLOBAL_SPACE = 1
 
 def nibble_lookup(table: bytes) -> Callable[..., Any]:
     a, b, c, d = struct.unpack("<4I", table)
+    is_small = max(table) < 0x80
 
     @helper
     def four(nibbles: u32, choices: u32) -> u32:
-        """`permute` picks among eight bytes, and a third one then goes by the nibbles' top bits."""
+        """`permute` picks among eight bytes, and a third one then goes by the nibbles' top bits.
+
+        For a nibble with its top bit set, it spreads a byte's sign, which clears a small one.
+        """
+        if is_small:
+            return u32(permute(a, b, nibbles) + permute(c, d, choices))
         return permute(permute(a, b, nibbles), permute(c, d, nibbles), choices)
 
     def look_up(word: u32, shift: i32) -> u32:
         """All eight nibbles are looked up, so that the calls for both shifts share the work."""
         nibbles, choices = u32(word & 0x77777777), u32(u32(word) >> 1 & 0x44444444 | 0x32103210)
+        if is_small:
+            nibbles, choices = u32(word), u32(word ^ 0x88888888)
         early, late = four(nibbles, choices), four(nibbles >> 16, choices >> 16)
         return permute(early, late, 0x7531 if shift else 0x6420)
 
@@ -72,5 +80,6 @@ def staged_table(entries: int, width: int, words: Callable[[], list[int]]) -> tu
 
 
 def negate_bytes(word: u32, bits: u32, first: i32) -> u32:
-    ones = u32(u32((u32(bits) >> first & 0xF) * 0x00204081) & 0x01010101)
-    return u32((word ^ u32(ones * 0xFF)) + ones)
+    """The product moves bit i to the top of byte i, and `permute` spreads it over that byte."""
+    chosen = permute((u32(bits) >> first & 0xF) * 0x10204080, 0, 0xBA98)
+    return u32(word & ~chosen | 0x01010100 - word & chosen)

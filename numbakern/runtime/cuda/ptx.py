@@ -180,6 +180,17 @@ dp4a = instruction("dp4a.s32.s32 $0, $1, $2, $3;", i32, u32, u32, i32)
 permute = instruction("prmt.b32 $0, $1, $2, $3;", u32, u32, u32, u32)
 #: A product that the compiler may not fuse into a sum, as it would in some copies and not others.
 rounded_product = instruction("mul.rn.f32 $0, $1, $2;", f32, f32, f32)
+#: These work on words that hold two halves.
+floats_to_halves = instruction(
+    "{.reg .f16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b};}",
+    u32,
+    f32,
+    f32,
+)
+low_halves = instruction("{.reg .f16 a, b; mov.b32 {a, b}, $1; mov.b32 $0, {a, a};}", u32, u32)
+high_halves = instruction("{.reg .f16 a, b; mov.b32 {a, b}, $1; mov.b32 $0, {b, b};}", u32, u32)
+subtract_halves = instruction("sub.rn.f16x2 $0, $1, $2;", u32, u32, u32)
+fma_halves = instruction("fma.rn.f16x2 $0, $1, $2, $3;", u32, u32, u32, u32)
 round_to_int = instruction("cvt.rni.s32.f32 $0, $1;", i32, f32)
 #: Not `bar.sync`, which hangs unless a warp arrives at one instruction: Python 3.12 gives each
 #: branch its own copy of a function's last call.
@@ -209,7 +220,10 @@ _let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", None, 
 _prefetch_span = instruction(
     "cp.async.bulk.prefetch.L2.global [$0], $1;", None, i64, u32, ordered=True
 )
-_start_copy = instruction("cp.async.cg.shared.global [$0], [$1], 16;", None, i32, i64, ordered=True)
+_start_copy, _start_cached_copy, _start_word_copy = (
+    instruction(f"cp.async.{cache}.shared.global [$0], [$1], {size};", None, i32, i64, ordered=True)
+    for cache, size in (("cg", 16), ("ca", 16), ("ca", 4))
+)
 _finish_copies = instruction("cp.async.wait_all;", None, ordered=True)
 
 
@@ -229,12 +243,25 @@ def prefetch_span(start: Pointer[u8], size: i64) -> None:
 
 
 @helper
-def start_copy(shared: Pointer[u32], source: Pointer[u32]) -> None:
-    """Copy four aligned words from global to shared memory, by the next `finish_copies`."""
-    if is_ampere():
-        _start_copy(shared_address(shared), address_of(source))
-    else:
+def start_copy(shared: Pointer[u32], source: Pointer[u32], cached: bool = False) -> None:
+    """Copy four aligned words from global to shared memory, by the next `finish_copies`.
+
+    `cached` words stay in L1 for other blocks.
+    """
+    if not is_ampere():
         store_4_words(shared, load_4_words(source))
+    elif cached:
+        _start_cached_copy(shared_address(shared), address_of(source))
+    else:
+        _start_copy(shared_address(shared), address_of(source))
+
+
+@helper
+def start_word_copy(shared: Pointer[u32], source: Pointer[u32]) -> None:
+    if is_ampere():
+        _start_word_copy(shared_address(shared), address_of(source))
+    else:
+        shared[0] = source[0]
 
 
 @helper

@@ -14,9 +14,8 @@ from typing import Any
 from numba import types
 
 from numbakern.runtime.cuda.collectives import from_lane, lane_number
-from numbakern.runtime.cuda.ptx import instruction, is_ampere, shared_address
+from numbakern.runtime.cuda.ptx import instruction, is_ampere
 from numbakern.runtime.language import (
-    Pointer,
     f32,
     float_bits,
     fma,
@@ -27,17 +26,10 @@ from numbakern.runtime.language import (
 )
 from numbakern.runtime.unrolling import span
 
-ROWS, COLUMNS, WORDS = 16, 8, 8
+ROWS, COLUMNS = 16, 8
 _Words = tuple[u32, u32, u32, u32]
 _Integers = tuple[i32, i32, i32, i32]
 _Floats = tuple[f32, f32, f32, f32]
-
-_load_matrices = instruction(
-    "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];",
-    types.UniTuple(u32, 4),
-    i32,
-    ordered=True,
-)
 
 
 def _product(form: str, dtype: Any, sums: int, rows: int, columns: int) -> Any:
@@ -55,22 +47,9 @@ def _product(form: str, dtype: Any, sums: int, rows: int, columns: int) -> Any:
 _8_rows_of_16_bytes = _product("m8n8k16.row.col.s32.s8.s8.s32", i32, 2, 1, 1)
 _16_rows_of_16_bytes = _product("m16n8k16.row.col.s32.s8.s8.s32", i32, 4, 2, 1)
 _16_rows_of_32_bytes = _product("m16n8k32.row.col.s32.s8.s8.s32", i32, 4, 4, 2)
+_16_rows_of_8_halves = _product("m16n8k8.row.col.f32.f16.f16.f32", f32, 4, 2, 1)
+_16_rows_of_16_halves = _product("m16n8k16.row.col.f32.f16.f16.f32", f32, 4, 4, 2)
 _16_rows_of_8_tf32 = _product("m16n8k8.row.col.f32.tf32.tf32.f32", f32, 4, 4, 2)
-
-
-@helper
-def load_rows(first: Pointer[u32], stride: i32) -> _Words:
-    """From shared memory, where the rows are `stride` words apart, a multiple of four."""
-    lane = lane_number()
-    return _load_matrices(shared_address(first) + 4 * ((lane & 15) * stride + (lane >> 4) * 4))
-
-
-@helper
-def load_columns(first: Pointer[u32], stride: i32) -> _Words:
-    """Likewise for 16 columns: two words for the first eight, and two for the rest."""
-    lane = lane_number()
-    column = lane & 7 | lane >> 1 & 8
-    return _load_matrices(shared_address(first) + 4 * (column * stride + (lane >> 1 & 4)))
 
 
 @helper
@@ -88,6 +67,15 @@ def add_32_bytes(rows: _Words, front: u32, back: u32, sums: _Integers) -> _Integ
         a, b, c, d = sums
         return _16_rows_of_32_bytes(rows[0], rows[1], rows[2], rows[3], front, back, a, b, c, d)
     return add_16_bytes(rows[2], rows[3], back, add_16_bytes(rows[0], rows[1], front, sums))
+
+
+@helper
+def add_16_halves(rows: _Words, front: u32, back: u32, sums: _Floats) -> _Floats:
+    a, b, c, d = sums
+    if is_ampere():
+        return _16_rows_of_16_halves(rows[0], rows[1], rows[2], rows[3], front, back, a, b, c, d)
+    a, b, c, d = _16_rows_of_8_halves(rows[0], rows[1], front, a, b, c, d)
+    return _16_rows_of_8_halves(rows[2], rows[3], back, a, b, c, d)
 
 
 @helper

@@ -1,0 +1,103 @@
+"""A *step* of the GPU's batch product: a warp's 32 rows times a set of tokens, for a few groups.
+
+The rows' units lie in shared memory, still packed. Each lane unpacks just the quads that tensor
+cores expect of it, its *fragments*: two in each group, of every
+eighth row from ``lane // 4``. Scales would be decoded four times over in that way, so each lane
+decodes those of one row, and *shares* them.
+
+A lane's sums are [tokens / 8, rows / 16, 4], in the order that `tensor_cores` gives.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbakern.linear.cuda_tiles import TILE_ROWS, read_staged_row, staged_row, staged_words
+from numbakern.linear.format import GROUP_QUADS, Format
+from numbakern.runtime.cuda.collectives import lane_number
+from numbakern.runtime.cuda.ptx import WARP, load_4_words
+from numbakern.runtime.cuda.tensor_cores import ROWS
+from numbakern.runtime.language import Pointer, f32, helper, i32, i64, local_array, u32
+from numbakern.runtime.unrolling import unroll
+
+#: The products that cover a warp's rows.
+BANDS = WARP // ROWS
+LANE_ROWS = 2 * BANDS
+#: A lane's quads of one group, as [bands, first or second, upper or lower row].
+LANE_QUADS = 2 * LANE_ROWS
+
+
+@helper
+def _keep_level(units: Pointer[u32], level: i32, sums: Pointer[f32]) -> i32:
+    return level
+
+
+@helper
+def _keep_sums(level: i32, divisors: Pointer[f32], sums: Pointer[f32]) -> None:
+    return None
+
+
+class Step(NamedTuple):
+    #: For each group, the words that a lane keeps, and the words that a warp shares.
+    fragment_words: int
+    shared_words: int
+    #: ``unpack(units, group, level, fragments, shared)`` reads one group of the rows' `units`.
+    unpack: Callable[..., Any]
+    #: ``add_group(fragments, shared, records, sums)``.
+    add_group: Callable[..., Any]
+    #: These two serve `cuda_step_halves`, which explains a level.
+    raise_level: Callable[..., Any] = _keep_level
+    finish: Callable[..., Any] = _keep_sums
+
+
+def quad_gap(format_: Format) -> int:
+    """From a lane's first quad to its second. Neighbours from a grid share most of their work."""
+    return 1 if format_.codes and format_.codes.grid else 4
+
+
+@helper
+def first_quad(gap: i64) -> i32:
+    """In a group. Its rows and its tokens are in the same order, so any order will do."""
+    return i32(lane_number() & 3 if gap == 4 else 2 * (lane_number() & 3))
+
+
+def quad_locator(format_: Format) -> Callable[..., Any]:
+    """Make ``locate(units, group, number)``: the unit and quad for one of the `LANE_QUADS`."""
+    tile_words, gap = staged_words(format_), quad_gap(format_)
+
+    @helper
+    def locate(units: Pointer[u32], group: i64, number: i64) -> tuple[Any, i64]:
+        tile, quad = (number >> 2) * 2 + (number & 1), (number >> 1 & 1) * gap
+        unit = staged_row(units + tile * tile_words, lane_number() >> 2)
+        return unit, group * GROUP_QUADS | quad | first_quad(gap)
+
+    return locate
+
+
+def own_unit_reader(format_: Format) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Make a local array, and ``read(units, words)``, which fills it with this lane's own row.
+
+    The compiler drops the loads of words that are not used.
+    """
+    tile_words = staged_words(format_)
+
+    @helper
+    def read(units: Pointer[u32], words: Pointer[u32]) -> None:
+        tile, row = lane_number() // TILE_ROWS, i32(lane_number() % TILE_ROWS)
+        read_staged_row(units + tile * tile_words, row, tile_words // TILE_ROWS, words)
+
+    return local_array(u32, tile_words // TILE_ROWS), read
+
+
+@helper
+def share(shared: Pointer[u32], number: i64, word: u32) -> None:
+    """shared: [numbers, 8, LANE_ROWS]."""
+    shared[lane_number() % 8 * LANE_ROWS + lane_number() // 8 + number * WARP] = word
+
+
+@helper
+def read_shared(shared: Pointer[u32], count: i64, words: Pointer[u32]) -> None:
+    """words: [count, LANE_ROWS], for the rows whose fragments and sums this lane holds."""
+    for number in unroll(count):
+        four = load_4_words(shared + (lane_number() & -LANE_ROWS) + number * WARP)
+        for i in unroll(LANE_ROWS):
+            words[number * LANE_ROWS + i] = four[i]
