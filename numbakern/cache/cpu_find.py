@@ -99,7 +99,8 @@ def find_bad_index(task: i64, state: State, request: Request) -> None:
     while first < end:
         feature, stop = _stretch(request, first, end)
         for position in range(first, stop):
-            if classify(request, feature, position)[0] == BAD:
+            index = read_integer(request.indices, position)
+            if classify(request, feature, position, index)[0] == BAD:
                 atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
                 return
         first = stop
@@ -153,7 +154,8 @@ def find_rows(task: i64, state: State, request: Request, scratch: Scratch, count
             continue
         count = 0
         for position in range(first, stop):
-            kind, key, request.addresses[position] = classify(request, feature, position)
+            index = read_integer(request.indices, position)
+            kind, key, request.addresses[position] = classify(request, feature, position, index)
             bad += kind == BAD
             if kind == CACHED:
                 wanted.positions[count], wanted.keys[count] = position, key

@@ -15,40 +15,81 @@ from numbakern.cache.fbgemm_state import (
     note_request,
     row_of,
     set_of,
+    start_of,
 )
 from numbakern.cache.misses import NONE, WAYS, Scratch, Slots, enlist, misses_in
-from numbakern.runtime.cuda.collectives import ballot
+from numbakern.runtime.cuda.collectives import ballot, lane_number
 from numbakern.runtime.cuda.kernel import cuda_kernel
-from numbakern.runtime.cuda.ptx import block_number, grid_thread, thread_number, wait_for_inputs
-from numbakern.runtime.language import Pointer, address_of, helper, i32, i64, local_array
+from numbakern.runtime.cuda.ptx import (
+    WARP,
+    grid_thread,
+    shared_array,
+    sync_block,
+    thread_number,
+    wait_for_inputs,
+)
+from numbakern.runtime.language import Pointer, address_of, cast, helper, i32, i64, local_array, u8
 from numbakern.runtime.operands import Integers, read_integer
 from numbakern.runtime.sweep import add_up
 from numbakern.runtime.unrolling import unroll
 
 _THREADS = 256
 #: The keys that a thread makes.
-_EACH = 4
+_EACH = 8
 _HALF = WAYS // 2
 _some_indices = local_array(i64, _EACH)
+_starts, _first_keys = shared_array(i64, _THREADS), shared_array(i64, _THREADS)
 _search_half = line_searcher(2)
 
 
-@cuda_kernel(_THREADS, 4)
-def make_keys(bags: Bags, keys: Pointer[i64]) -> None:
-    """keys: [positions]. A block owns a range of positions, and a thread every 256th of them."""
-    wait_for_inputs()
-    first, indices = i64(block_number()) * (_THREADS * _EACH) + thread_number(), _some_indices()
-    for i in unroll(_EACH):  # in flight during the bisection
-        indices[i] = read_integer(bags.indices, min(first + i * _THREADS, bags.positions - 1))
-    sentinel, feature = read_integer(bags.first_keys, bags.features), feature_of(bags, first)
-    is_one_feature = feature == feature_of(bags, first + (_EACH - 1) * _THREADS)
+@helper
+def _staged(bags: Bags) -> Bags:
+    """The same request with one bag for each feature, in shared memory. A thread owns a feature."""
+    feature = thread_number()
+    if feature < bags.features:
+        _first_keys()[feature] = read_integer(bags.first_keys, feature)
+        _starts()[feature] = start_of(bags, feature)
+    sync_block()
+    return Bags(
+        first_keys=Integers(cast(_first_keys(), u8), i32(1), i32(1), 0),
+        indices=bags.indices,
+        offsets=Integers(cast(_starts(), u8), i32(1), i32(1), 0),
+        first_bags=Integers(cast(0, u8), i32(0), i32(0), 0),
+        positions=bags.positions,
+        features=bags.features,
+        batch=1,
+        last_offset=bags.features,
+        base=bags.base,
+    )
+
+
+@helper
+def _write_keys(
+    bags: Bags, first: i64, indices: Pointer[i64], sentinel: i64, keys: Pointer[i64]
+) -> None:
+    feature = feature_of(bags, first)
+    is_one_feature = feature == feature_of(bags, first + (_EACH - 1) * WARP)
     first_key = read_integer(bags.first_keys, feature)
     for i in unroll(_EACH):
-        position = first + i * _THREADS
+        position = first + i * WARP
         if i and not is_one_feature:
             first_key = read_integer(bags.first_keys, feature_of(bags, position))
         if position < bags.positions:
             keys[position] = linear_key(first_key, indices[i], sentinel)
+
+
+@cuda_kernel(_THREADS, 4)
+def make_keys(bags: Bags, keys: Pointer[i64]) -> None:
+    """keys: [positions]. A warp owns a range of positions, and a lane every 32nd of them."""
+    wait_for_inputs()
+    first, indices = (grid_thread() - lane_number()) * _EACH + lane_number(), _some_indices()
+    for i in unroll(_EACH):  # in flight during the bisection
+        indices[i] = read_integer(bags.indices, min(first + i * WARP, bags.positions - 1))
+    sentinel = read_integer(bags.first_keys, bags.features)
+    if bags.features <= _THREADS:  # each step of a bisection in global memory waits for L2
+        _write_keys(_staged(bags), first, indices, sentinel, keys)
+    else:
+        _write_keys(bags, first, indices, sentinel, keys)
 
 
 @helper

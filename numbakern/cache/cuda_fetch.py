@@ -43,6 +43,7 @@ from numbakern.runtime.unrolling import span, unroll
 
 _THREADS = BUCKETS // 4
 _PIECE = 16
+_FETCHING_BLOCKS = 132
 _bucket_starts = shared_array(i32, BUCKETS)
 
 
@@ -115,4 +116,4 @@ def most_misses(scratch: Scratch) -> int:
 def fetch(place: Any, scratch: Scratch, count: int, slots: Slots, addresses: Any) -> None:
     order_jobs.launch(place, place.gpu.blocks_for(count, _THREADS), scratch, slots, addresses)
     pieces = count * -(-slots.size // _PIECE)
-    fetch_rows.launch(place, place.gpu.blocks_for(pieces, _THREADS), scratch, slots)
+    fetch_rows.launch(place, min(-(-pieces // _THREADS), _FETCHING_BLOCKS), scratch, slots)

@@ -36,7 +36,7 @@ from numbakern.runtime.cuda.ptx import (
     wait_for_inputs,
 )
 from numbakern.runtime.language import address_of, atomic_add, atomic_unsigned_min, i32, u32
-from numbakern.runtime.operands import Integers
+from numbakern.runtime.operands import Integers, read_integer
 from numbakern.runtime.unrolling import span
 
 _THREADS = 256
@@ -82,8 +82,8 @@ def find_bad_index(state: State, request: Request) -> None:
     wait_for_inputs()
     position = grid_thread()
     if position < request.positions:
-        kind = classify(request, feature_at(request, position), position)[0]
-        if kind == BAD:
+        feature, index = feature_at(request, position), read_integer(request.indices, position)
+        if classify(request, feature, position, index)[0] == BAD:
             atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
 
 
@@ -92,8 +92,9 @@ def find_rows(state: State, request: Request, scratch: Scratch, counts: i32) -> 
     """A thread owns a position. Tags are only read."""
     wait_for_inputs()
     position, is_mine = min(grid_thread(), request.positions - 1), grid_thread() < request.positions
+    index, now = read_integer(request.indices, position), u32(state.counters[CLOCK])
     misses, feature = misses_in(scratch), feature_at(request, position)
-    kind, key, address = classify(request, feature, position)
+    kind, key, address = classify(request, feature, position, index)
     is_cached, home, tag, way = is_mine and kind == CACHED, i32(NONE), u32(0), i32(NONE)
     if is_cached:
         home, tag = home_of(key, state.sets)
@@ -102,7 +103,7 @@ def find_rows(state: State, request: Request, scratch: Scratch, counts: i32) -> 
     is_hit, is_missing = way != NONE, is_cached and way == NONE
     number = number_misses(misses, is_missing)
     if is_hit:
-        note_hit(state, home * WAYS + way, u32(state.counters[CLOCK]))
+        note_hit(state, home * WAYS + way, now)
         address = address_of(row_in_slot(state, home * WAYS + way))
     if is_missing:
         enlist(misses, number, position, key, home, address, feature[ROW_BYTES])

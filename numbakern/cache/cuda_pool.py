@@ -5,13 +5,14 @@ from typing import Any
 
 from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.runtime.cuda.collectives import from_lane, lane_number, warp_sum
+from numbakern.runtime.cuda.collectives import ballot, from_lane, lane_number, warp_sum
 from numbakern.runtime.cuda.kernel import cuda_kernel
 from numbakern.runtime.cuda.ptx import (
     WARP,
     grid_thread,
     load_2_words,
     load_4_words,
+    permute,
     wait_for_inputs,
 )
 from numbakern.runtime.language import (
@@ -21,27 +22,30 @@ from numbakern.runtime.language import (
     f32,
     fma,
     half_to_float,
+    halves_to_floats,
     helper,
     i32,
     i64,
     local_array,
     to_float,
+    trailing_zeros,
     u8,
     u16,
     u32,
     word_to_float,
 )
 from numbakern.runtime.operands import write_float
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime.unrolling import span, unroll
 
 _THREADS = 128
 #: The columns that a lane adds up.
 _QUAD = 4
+_WORDS_IN_FLIGHT = 16
 _one_quad = local_array(f32, _QUAD)
 
 
 def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]:
-    """The words that a quad takes, ``load(row, quad, words)`` and ``add(words, weight, sums)``."""
+    """The words that a quad takes, ``load(row, quad, words)`` and ``value(words, column)``."""
     stored: Any = {8: u32, 4: u16}.get(bits, u8)
 
     @helper
@@ -49,58 +53,60 @@ def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]
         words[0], words[1], words[2], words[3] = load_4_words(row + 16 * quad)
 
     @helper
-    def add_fp32(words: Pointer[u32], weight: f32, sums: Pointer[f32]) -> None:
-        for i in unroll(_QUAD):
-            sums[i] = fma(word_to_float(words[i]), weight, sums[i])
-
-    @helper
     def load_fp16(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
         words[0], words[1] = load_2_words(row + 8 * quad)
 
     @helper
-    def add_fp16(words: Pointer[u32], weight: f32, sums: Pointer[f32]) -> None:
-        for i in unroll(_QUAD):
-            sums[i] = fma(half_to_float(words[i >> 1] >> 16 * (i & 1)), weight, sums[i])
-
-    @helper
     def load_codes(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
-        words[0], words[1] = cast(row, u32)[0], cast(row + HEADER_BYTES, stored)[quad]
+        words[0] = cast(row + HEADER_BYTES, stored)[quad]
 
     @helper
-    def add_codes(words: Pointer[u32], weight: f32, sums: Pointer[f32]) -> None:
-        scale, bias = half_to_float(words[0]) * weight, half_to_float(words[0] >> 16) * weight
-        for i in unroll(_QUAD):
-            sums[i] += fma(to_float(words[1] >> bits * i & (1 << bits) - 1), scale, bias)
+    def fp32_value(words: Pointer[u32], column: i64) -> f32:
+        return word_to_float(words[column])
 
-    return {32: (4, load_fp32, add_fp32), 16: (2, load_fp16, add_fp16)}.get(
-        bits, (2, load_codes, add_codes)
+    @helper
+    def fp16_value(words: Pointer[u32], column: i64) -> f32:
+        return halves_to_floats(words[column >> 1])[column & 1]
+
+    @helper
+    def code_value(words: Pointer[u32], column: i64) -> f32:
+        if bits == 8:
+            return to_float(permute(words[0], 0, 0x4440 + column))
+        return to_float(words[0] >> bits * column & (1 << bits) - 1)
+
+    return {32: (4, load_fp32, fp32_value), 16: (2, load_fp16, fp16_value)}.get(
+        bits, (1, load_codes, code_value)
     )
 
 
 def _rows_adder(bits: int) -> Callable[..., Any]:
-    quad_words, load, add = _quad_codec(bits)
-    at_once = 16 // quad_words
-    some_words = local_array(u32, at_once * quad_words)
+    quad_words, load, value = _quad_codec(bits)
+    at_once = _WORDS_IN_FLIGHT // quad_words
+    some_words = local_array(u32, _WORDS_IN_FLIGHT)
 
     @helper
     def add_rows(
-        address: i64, weight: f32, count: i32, team: i32, teams: i32, quad: i32, sums: Pointer[f32]
-    ) -> None:
-        """Lane i brings row i's address and weight, up to `count`. Teams take rows in turn."""
-        words, first = some_words(), i32(0)
-        while first < count:
-            present = u32(0)
+        address: i64, weight: f32, present: u32, team_size: i32, quad: i32, sums: Pointer[f32]
+    ) -> f32:
+        """Lane i brings a row's address and weight, which count if `present` has bit i.
+
+        A team adds its own lanes' rows. Each lane gets back what its row's bias adds to a column.
+        """
+        words, header = some_words(), cast(address, u32)[0] if bits <= 8 else u32(0)
+        first = i32(lane_number() & -team_size)
+        left = u32(present >> first & (1 << team_size) - 1)
+        while ballot(left):
             for step in unroll(at_once):
-                number = i32(first + step * teams + team)
-                row = from_lane(address, number)
-                if (number < count) & (row != 0):
-                    load(cast(row, u8), quad, words + step * quad_words)
-                    present = u32(present | 1 << step)
+                load(cast(from_lane(address, first + step), u8), quad, words + step * quad_words)
+            scale = half_to_float(header) * weight if bits <= 8 else weight
             for step in unroll(at_once):
-                row_weight = from_lane(weight, first + step * teams + team)
-                if present >> step & 1:
-                    add(words + step * quad_words, row_weight, sums)
-            first = i32(first + at_once * teams)
+                factor = from_lane(scale, first + step)
+                for i in unroll(_QUAD):
+                    total = fma(value(words + step * quad_words, i), factor, sums[i])
+                    sums[i] = total if u32(left & 1 << step) else sums[i]
+            first, left = i32(first + at_once), u32(left >> at_once)
+        has_bias = bits <= 8 and present >> lane_number() & 1 != 0
+        return half_to_float(header >> 16) * weight if has_bias else f32(0)
 
     return add_rows
 
@@ -119,34 +125,40 @@ def pool_bags(request: Request, pooling: Pooling, bags: i64) -> None:
     if bag >= bags:
         return
     feature, first, end, start, factor = open_bag(request, pooling, bag)
-    bits, dim, team_bits = i32(feature[BITS]), i32(feature[DIM]), i32(0)
-    while team_bits < 5 and _QUAD << team_bits < dim:
-        team_bits = i32(team_bits + 1)
-    team, teams, last_quad = i32(lane >> team_bits), i32(WARP >> team_bits), i32((dim - 1) >> 2)
-    for first_quad in range(0, last_quad + 1, WARP):
-        own_quad = i32(first_quad + (lane & (1 << team_bits) - 1))
-        quad = min(own_quad, last_quad)
+    bits, dim, team_size = i32(feature[BITS]), i32(feature[DIM]), i32(1)
+    last_quad = i32((dim - 1) >> 2)
+    while team_size < WARP and team_size <= last_quad:
+        team_size = i32(2 * team_size)
+    for first_quad in span(0, last_quad + 1, WARP):
+        own_quad = i32(first_quad + (lane & team_size - 1))
+        quad, bias = min(own_quad, last_quad), f32(0)
         for i in unroll(_QUAD):
             sums[i] = f32(0)
         for position in range(first, end, WARP):
-            count, address, weight = i32(min(end - position, WARP)), 0, f32(1)
-            if lane < count:
+            address, weight = 0, f32(1)
+            if position + lane < end:
                 address = request.addresses[position + lane]
                 if address_of(pooling.weights):
                     weight = pooling.weights[position + lane]
+            present = ballot(address != 0)
+            if not present:
+                continue
+            spare = from_lane(address, trailing_zeros(present))  # so that no load needs a branch
+            address = address or spare
             if bits == 8:
-                _add_int8(address, weight, count, team, teams, quad, sums)
+                bias += _add_int8(address, weight, present, team_size, quad, sums)
             elif bits == 4:
-                _add_int4(address, weight, count, team, teams, quad, sums)
+                bias += _add_int4(address, weight, present, team_size, quad, sums)
             elif bits == 2:
-                _add_int2(address, weight, count, team, teams, quad, sums)
+                bias += _add_int2(address, weight, present, team_size, quad, sums)
             elif bits == 16:
-                _add_fp16(address, weight, count, team, teams, quad, sums)
+                _add_fp16(address, weight, present, team_size, quad, sums)
             else:
-                _add_fp32(address, weight, count, team, teams, quad, sums)
+                _add_fp32(address, weight, present, team_size, quad, sums)
+        bias = warp_sum(bias, 1, WARP)
         for i in unroll(_QUAD):
-            total, column = warp_sum(sums[i], 1 << team_bits, WARP), own_quad * _QUAD + i
-            if team == 0 and column < dim:
+            total, column = warp_sum(sums[i], team_size, WARP) + bias, own_quad * _QUAD + i
+            if lane < team_size and column < dim:
                 write_float(pooling.out, start + column, total * factor)
 
 

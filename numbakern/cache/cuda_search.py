@@ -5,9 +5,10 @@ from typing import Any
 
 from numbakern.cache.misses import LISTED, NONE, Misses
 from numbakern.runtime.cuda.collectives import ballot, from_lane, lane_number
-from numbakern.runtime.cuda.ptx import load_4_words
+from numbakern.runtime.cuda.ptx import stream_4_words
 from numbakern.runtime.language import (
     Pointer,
+    address_of,
     atomic_add,
     count_ones,
     helper,
@@ -35,7 +36,8 @@ def line_searcher(tag_words: int) -> Callable[..., Any]:
     def search(tags: Pointer[Any], first: i32, wanted: Any) -> i32:
         team, member, words = lane_number() & -_TEAM, lane_number() & _TEAM - 1, _team_words()
         for turn in unroll(_TEAM):  # a team reads each member's line in turn, all in flight at once
-            line = load_4_words(tags + (max(from_lane(first, team + turn), 0) + lane_tags * member))
+            start = tags + u32(max(from_lane(first, team + turn), 0) + lane_tags * member)
+            line = stream_4_words(address_of(start))
             for i in unroll(4):
                 words[4 * turn + i] = line[i]
         place = i32(NONE)

@@ -38,9 +38,9 @@ def place_of_first_array(**arguments: Array) -> Place:
 def read_vector(
     place: Place, name: str, value: Array, least: int = 0, most: int = MOST_ENTRIES
 ) -> Native:
-    array = place.small(name, value, INTEGERS, max(most, MOST_ENTRIES))
-    check_ndim(name, array, 1)
-    if not least <= array.size <= most:
+    array = place.small(name, value, INTEGERS, most if most > MOST_ENTRIES else MOST_ENTRIES)
+    if array.ndim != 1 or not least <= array.size <= most:
+        check_ndim(name, array, 1)
         expected = least if least == most else f"{least} to {most}"
         raise ValueError(f"{name} has {array.size} entries; expected {expected}")
     return array
@@ -49,7 +49,7 @@ def read_vector(
 def _check_ways(place: Place, value: Array) -> Native:
     tags = place.view("lxu_cache_state", value)
     check_dtype("lxu_cache_state", tags.dtype, (INT64,))
-    if tags.ndim != 2 or tags.shape[1] != WAYS or not 1 <= len(tags) <= MOST_SETS:
+    if tags.shape[1:] != (WAYS,) or not 0 < tags.size <= MOST_SETS * WAYS:
         raise ValueError(
             f"lxu_cache_state has shape {tags.shape}; expected 1 to {MOST_SETS} sets of {WAYS} ways"
         )
@@ -58,7 +58,7 @@ def _check_ways(place: Place, value: Array) -> Native:
 
 def read_ways(place: Place, value: Array) -> Ways:
     tags = place.dense(_check_ways(place, value), INT64, _TAG_ALIGNMENT if place.is_gpu else 0)
-    return Ways(tags, len(tags))
+    return Ways(tags, tags.size // WAYS)
 
 
 def state(
@@ -88,7 +88,7 @@ def read_stats(place: Place, gathers: Any, value: Array) -> Output | None:
     return state(place, "uvm_cache_stats", value, (STATS,), INT32)
 
 
-def _read_weights(place: Place, value: Array) -> tuple[Any, int]:
+def _read_weights(place: Any, value: Array) -> tuple[Any, int]:
     """A GPU may also read pinned host memory."""
     is_remote = place.is_gpu and not is_on_gpu("weights", value)
     weights = (HOST if is_remote else place).view("weights", value)
@@ -96,15 +96,13 @@ def _read_weights(place: Place, value: Array) -> tuple[Any, int]:
     check_ndim("weights", weights, 1)
     if not is_remote:
         return place.dense(weights, UINT8), weights.size
-    from numbakern.runtime.cuda import pinning
-
-    pinned = pinning.already_pinned(weights) if weights.flags.c_contiguous else None
-    if pinned is None and weights.size:
+    address = place.pinned_address(weights)
+    if not address and weights.size:
         raise ValueError(
             f"weights is in pageable or strided host memory; expected an array on {place.device}, "
             "or a pinned one such as pinned_empty gives"
         )
-    return pinned.device_address if pinned else 0, weights.size
+    return address, weights.size
 
 
 def read_backing(

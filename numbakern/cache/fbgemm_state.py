@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from numbakern.cache.misses import NONE, WAYS, Slots, mix
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.runtime.language import Pointer, address_of, atomic_add, helper, i32, i64, u8, u64
+from numbakern.runtime.language import (
+    Pointer,
+    address_of,
+    atomic_add,
+    helper,
+    i32,
+    i64,
+    u8,
+    u32,
+    u64,
+)
 from numbakern.runtime.operands import Integers, read_integer
 
 #: Places in `uvm_cache_stats`.
@@ -56,16 +66,22 @@ class Policy(NamedTuple):
 
 
 @helper
-def feature_of(bags: Bags, position: i64) -> i64:
+def start_of(bags: Bags, feature: i64) -> i64:
+    """The offset of a feature's first bag."""
+    bag = feature * bags.batch
+    if address_of(bags.first_bags.data):
+        bag = min(max(read_integer(bags.first_bags, feature), 0), bags.last_offset)
+    return read_integer(bags.offsets, bag)
+
+
+@helper
+def feature_of(bags: Bags, position: i64) -> i32:
     """FBGEMM's bisection. Even for offsets out of order, it never falls as `position` rises."""
-    low, high = 0, bags.features - 1
+    low, high = i32(0), i32(bags.features - 1)
     while low < high:
-        middle = (low + high) >> 1
-        bag = (middle + 1) * bags.batch
-        if address_of(bags.first_bags.data):
-            bag = min(max(read_integer(bags.first_bags, middle + 1), 0), bags.last_offset)
-        if read_integer(bags.offsets, bag) <= position + bags.base:
-            low = middle + 1
+        middle = i32(u32(low + high) >> 1)
+        if start_of(bags, middle + 1) <= position + bags.base:
+            low = i32(middle + 1)
         else:
             high = middle
     return low

@@ -6,7 +6,7 @@ which is all that pooling needs.
 
 from typing import NamedTuple
 
-from numbakern.runtime.language import Pointer, f32, helper, i32, i64
+from numbakern.runtime.language import Pointer, f32, helper, i32, i64, u32
 from numbakern.runtime.operands import Floats, Integers, read_integer
 
 #: What an index turns out to be. The first two have a row. A resident table is whole on the device.
@@ -64,20 +64,21 @@ def clamp_offset(offsets: Integers, number: i64, bags: i64, count: i64) -> tuple
 @helper
 def feature_at(request: Request, position: i64) -> Pointer[i64]:
     """The feature whose bags hold `position`."""
-    low, high = 0, request.feature_count - 1
+    low, high = i32(0), i32(request.feature_count - 1)
     while low < high:
-        middle = (low + high + 1) >> 1
+        middle = i32(u32(low + high + 1) >> 1)
         if request.starts[middle * request.batch] <= position:
             low = middle
         else:
-            high = middle - 1
+            high = i32(middle - 1)
     return request.features + low * FIELDS
 
 
 @helper
-def classify(request: Request, feature: Pointer[i64], position: i64) -> tuple[i32, i64, i64]:
+def classify(
+    request: Request, feature: Pointer[i64], position: i64, index: i64
+) -> tuple[i32, i64, i64]:
     """What a position's index is, its key, and its row's address in its table."""
-    index = read_integer(request.indices, position)
     if index == -1 or position < request.starts[0] or request.batch == 0:  # or in no bag
         return i32(PRUNED), 0, 0
     if not 0 <= index < feature[ROWS]:

@@ -61,7 +61,7 @@ def floats(array: Any) -> Floats:
 def integers(value: Any) -> Integers:
     if type(value) is int:
         return Integers(ABSENT, 0, 0, value)
-    return Integers(value, int(value.itemsize == 8), int(value.ndim > 0), 0)
+    return Integers(value, value.itemsize >> 3, 1 if value.ndim else 0, 0)
 
 
 def setting(value: Any) -> Setting:

@@ -84,6 +84,13 @@ class Place(ABC):
         """Whether kernels can read the array as it is: C order, with aligned elements."""
 
     @abstractmethod
+    def is_ready(self, value: Array) -> bool:
+        """Whether an argument is a native, dense and writable array here, as most are.
+
+        Such an array skips the general steps, which together take longer than a short kernel.
+        """
+
+    @abstractmethod
     def overlap(self, a: Native, b: Native) -> bool:
         """Whether two dense arrays share bytes."""
 
@@ -104,6 +111,9 @@ class Place(ABC):
         is_aligned = not alignment or self.address(array) % alignment == 0
         if array.dtype == dtype and self.is_dense(array) and is_aligned:
             return array
+        return self._dense_copy(array, dtype)
+
+    def _dense_copy(self, array: Native, dtype: np.dtype) -> Native:
         copy = self.empty(array.shape, dtype)
         self.copy(copy, array)
         return copy
@@ -114,6 +124,9 @@ class Place(ABC):
         """Read an argument that may also be a Python list. Where floats are wanted, any
         numbers come out as float32. One with over `most` entries is refused before any copy.
         """
+        is_usual = dtypes == INTEGERS and self.is_ready(value) and value.dtype in INTEGERS
+        if is_usual and value.size <= most:
+            return value
         wants_floats = FLOAT32 in dtypes
         if is_list(value):
             if self.is_capturing():
@@ -174,12 +187,15 @@ class Output:
         if out is None:
             final, direct = place.empty(shape, dtype), dtype == computed
         else:
-            final = place.view(name, out)
-            check_dtype(name, final.dtype, (dtype,))
-            check_shape(name, final, shape)
-            if not place.is_writable(out, final):
-                raise ValueError(f"{name} is read-only; expected a writable array")
-            direct = final.dtype == computed and place.is_dense(final)
+            if place.is_ready(out) and out.dtype == dtype and out.shape == shape:
+                final, direct = out, dtype == computed
+            else:
+                final = place.view(name, out)
+                check_dtype(name, final.dtype, (dtype,))
+                check_shape(name, final, shape)
+                if not place.is_writable(out, final):
+                    raise ValueError(f"{name} is read-only; expected a writable array")
+                direct = final.dtype == computed and place.is_dense(final)
             if alignment and place.address(final) % alignment:
                 direct = False
             for array in inputs:

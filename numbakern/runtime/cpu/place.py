@@ -64,6 +64,9 @@ class CpuPlace(Place):
         flags = array.flags
         return flags.c_contiguous and flags.aligned
 
+    def is_ready(self, value: Array) -> bool:
+        return type(value) is np.ndarray and value.flags.carray
+
     def is_writable(self, value: Array, array: Native) -> bool:
         return array.flags.writeable
 

@@ -72,7 +72,8 @@ class CudaKernel(Kernel):
     ) -> None:
         """Queue `blocks` blocks on the stream of `place`, in clusters of `cluster`."""
         if blocks:
-            self.on(place).launch(place.stream, blocks, threads or self.threads, cluster, arguments)
+            launcher = self._loaded.get(place.gpu) or self.on(place)
+            launcher.launch(place.stream, blocks, threads or self.threads, cluster, arguments)
 
 
 def cuda_kernel(threads: int, blocks: int = 1) -> Callable[[Callable[..., None]], CudaKernel]:

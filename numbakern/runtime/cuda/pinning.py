@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 from cuda.bindings import driver as cu
 
-from numbakern.runtime.cuda.driver import checked, is_pinned, outside_capture
+from numbakern.runtime.cuda.driver import checked, outside_capture
 
 _FOR_EVERY_GPU = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
 #: Pinning takes whole pages, which a small array shares with unrelated data.
@@ -29,11 +29,18 @@ _lock = threading.Lock()
 _in_place: weakref.WeakValueDictionary[tuple[int, int], Pinned] = weakref.WeakValueDictionary()
 
 
-def already_pinned(array: np.ndarray) -> Pinned | None:
-    """For a dense array whose two ends are in pinned memory."""
+def device_address(array: np.ndarray) -> int:
+    """Where kernels can read a dense array whose two ends are in pinned memory, or else 0."""
+    if not array.size:
+        return 0
     start = array.ctypes.data
-    is_within = array.size and is_pinned(start) and is_pinned(start + array.nbytes - 1)
-    return Pinned(array) if is_within else None
+    refused, address = cu.cuMemHostGetDevicePointer(start, 0)
+    refused = refused or cu.cuMemHostGetDevicePointer(start + array.nbytes - 1, 0)[0]
+    return 0 if refused else int(address)
+
+
+def already_pinned(array: np.ndarray) -> Pinned | None:
+    return Pinned(array) if device_address(array) else None
 
 
 def pin_in_place(array: np.ndarray) -> Pinned | None:

@@ -12,7 +12,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from numbakern.runtime.array_kinds import dtype_of_tensor, is_on_gpu, is_torch, wrong_device
-from numbakern.runtime.cuda import driver, graph_memory
+from numbakern.runtime.cuda import driver, graph_memory, pinning
 from numbakern.runtime.cuda.driver import Fence, Gpu, checked
 from numbakern.runtime.dtypes import UINT8
 from numbakern.runtime.place import Array, Native, Place, piece_starts
@@ -27,21 +27,19 @@ class CudaPlace(Place):
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
         self.gpu, self.stream, self.device = gpu, stream, gpu.device
-        self._leaving: list[tuple[Any, ...]] = []  # ExitStack would add microseconds to a call
+        #: Functions and their arguments. `ExitStack` would add microseconds to a call.
+        self._leaving: list[tuple[Any, tuple[Any, ...]]] = []
 
     def __enter__(self) -> Self:
         if int(cu.cuCtxGetCurrent()[1]) != self.gpu.context_address:
             checked(cu.cuCtxPushCurrent(self.gpu.context))
-            self._on_leaving(cu.cuCtxPopCurrent)
+            self._leaving.append((cu.cuCtxPopCurrent, ()))
         return self
 
     def __exit__(self, *error: object) -> None:
         while self._leaving:
-            function, *arguments = self._leaving.pop()
+            function, arguments = self._leaving.pop()
             function(*arguments)
-
-    def _on_leaving(self, *call: Any) -> None:
-        self._leaving.append(call)
 
     def view(self, name: str, value: Array) -> Native:
         if type(value) is not cupy.ndarray:
@@ -76,11 +74,10 @@ class CudaPlace(Place):
     def aligned_bytes(self, count: int) -> Native:
         return self.empty((count,), UINT8)
 
-    def dense(self, array: Native, dtype: np.dtype, alignment: int = 0) -> Native:
-        dense = super().dense(array, dtype, alignment)
-        if dense is not array:
-            self._keep_for_replays(dense)
-        return dense
+    def _dense_copy(self, array: Native, dtype: np.dtype) -> Native:
+        copy = super()._dense_copy(array, dtype)
+        self._keep_for_replays(copy)
+        return copy
 
     def _keep_for_replays(self, array: Native) -> None:
         """CuPy's pool would hand a temporary to someone else while a graph still uses it."""
@@ -88,15 +85,16 @@ class CudaPlace(Place):
             graph_memory.capture_of(self.stream, self.gpu.number).kept.append(array)
 
     def scratch(self, *sizes: int) -> list[Any]:
-        *starts, total = piece_starts(sizes)
+        starts = piece_starts(sizes)
+        total = starts.pop()
         if self.is_capturing():
             capture = graph_memory.capture_of(self.stream, self.gpu.number)
             memory = capture.take(total or 1)
-            self._on_leaving(capture.idle.append, memory)
+            self._leaving.append((capture.idle.append, (memory,)))
             address = memory.ptr
         else:
             pointer = checked(cu.cuMemAllocFromPoolAsync(total or 1, self.gpu.pool, self.stream))
-            self._on_leaving(cu.cuMemFreeAsync, pointer, self.stream)
+            self._leaving.append((cu.cuMemFreeAsync, (pointer, self.stream)))
             address = int(pointer)
         return [address + start for start in starts]
 
@@ -139,7 +137,14 @@ class CudaPlace(Place):
         checked(cu.cuStreamSynchronize(self.stream))
 
     def is_dense(self, array: Native) -> bool:
-        return array.flags.c_contiguous and array.data.ptr % array.itemsize == 0
+        # `flags` would build an object, in ten times as long.
+        return array._c_contiguous and array.data.ptr % array.itemsize == 0
+
+    def is_ready(self, value: Array) -> bool:
+        if type(value) is not cupy.ndarray or not value._c_contiguous:
+            return False
+        memory = value.data
+        return memory.device_id == self.gpu.number and memory.ptr % value.itemsize == 0
 
     def is_writable(self, value: Array, array: Native) -> bool:
         if value is array or is_torch(value):
@@ -151,6 +156,10 @@ class CudaPlace(Place):
 
     def is_capturing(self) -> bool:
         return driver.is_capturing(self.stream)
+
+    def pinned_address(self, array: np.ndarray) -> int:
+        """Where kernels can read a host array, or 0 if it is strided or pageable."""
+        return pinning.device_address(array) if array.flags.c_contiguous else 0
 
     def fence(self) -> Fence:
         return Fence()
