@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import secrets
 import sys
 from collections.abc import Iterator
@@ -21,8 +22,12 @@ def decode(model: Any, prompt: torch.Tensor, steps: int, **settings: Any) -> Ite
     The logits stay where they are, in the model's dtype, and the tokens come back as a tensor.
     """
     tokens, cache = prompt, DynamicCache(config=model.config)
+    # transformers has renamed this argument, and a model ignores a keyword that it does not know.
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
     for step in range(steps):
-        logits = model(tokens, cache=cache, use_cache=True, logits_to_keep=1).logits
+        logits = model(tokens, **{keyword: cache}, use_cache=True, logits_to_keep=1).logits
         tokens = nk.sample(logits, offset=step, **settings)
         yield tokens[:, 0]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.runtime.dispatch import place_named
 from tests.api.calls import call_named, converted
 from tests.devices import resident_bytes
 
@@ -17,10 +18,13 @@ IN_THE_LOOP = ("sample", "quantized_linear", "lookup, skip", "lru_cache_populate
 def memory_in_use(device):
     gc.collect()
     on_gpu = 0
-    if device.name != "cpu":
+    if device.name != "cpu":  # our two pools, since the GPU's own total counts other processes
+        from cuda.bindings import driver as cu
+
         device.xp.cuda.Device().synchronize()
-        free, total = device.xp.cuda.runtime.memGetInfo()
-        on_gpu = total - free
+        reserved = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        _, scratch = cu.cuMemPoolGetAttribute(place_named("cuda").gpu.pool, reserved)
+        on_gpu = int(scratch) + device.xp.get_default_memory_pool().total_bytes()
     return np.array([resident_bytes(), on_gpu, sys.getallocatedblocks()])
 
 
