@@ -28,7 +28,8 @@ def quantized_linear(
 ) -> Array:
     """Compute ``x @ W.T + bias`` for `x` of shape ``(..., in)``. The result has `x`'s dtype.
 
-    With a quantized `w`, each 32 activations are rounded to 8 bits unless `precise` is set.
+    With a quantized `w`, each 32 activations are rounded to 8 bits unless `precise` is set. For
+    over 32 tokens, a GPU instead rounds activations and weights to 11 bits, which is more accurate.
 
     Example:
         >>> w = quantize(np.eye(32), "q8_0")
@@ -56,7 +57,8 @@ def quantized_linear(
             return output.deliver()
         rounds = format_.codes is not None and not precise
         inputs, target = inputs.reshape(tokens, columns), target.reshape(tokens, rows)
-        step = max(min(_MOST_INPUTS // (columns + 256), _MOST_RESULTS // rows), 1)
+        most = max(min(_MOST_INPUTS // (columns + 256), _MOST_RESULTS // rows), 1)
+        step = -(-tokens // -(-tokens // most))  # a short last piece would be rounded another way
         for first in range(0, tokens, step):
             x_piece, y_piece = floats(inputs[first:]), floats(target[first:])
             count = min(step, tokens - first)

@@ -4,20 +4,17 @@ Where rows and tokens are too few to fill the GPU, the inputs are cut into *slic
 sums then go to scratch memory, and a last kernel adds them in order.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numbakern.linear.cuda_forms import CODES, FLOATS, HALVES, Form, form_for, laps_in_a_slice
 from numbakern.linear.cuda_records import make_half_records, make_records
 from numbakern.linear.cuda_step import BANDS, Step, quad_gap
-from numbakern.linear.cuda_step_codes import step_of_codes
-from numbakern.linear.cuda_step_floats import step_of_floats
-from numbakern.linear.cuda_step_halves import step_of_halves
 from numbakern.linear.cuda_tiles import TILE_ROWS, staged_words, unit_stager
 from numbakern.linear.decoding import table_stager
-from numbakern.linear.format import GROUP, Format
+from numbakern.linear.format import Format
 from numbakern.linear.ggml_types import FORMATS, QUANTIZED
-from numbakern.linear.records import HALF_WORDS, ROUNDED_WORDS, Records, recipe_for
+from numbakern.linear.records import Records, recipe_for
 from numbakern.linear.tiles import Tiles
 from numbakern.runtime.cuda.collectives import lane_number, warp_number
 from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
@@ -52,37 +49,8 @@ _TILES = WARP // TILE_ROWS
 _RESULT_STRIDE = WARP + 4
 _SUMS_IN_FLIGHT = 16
 _some_sums = local_array(f32, _SUMS_IN_FLIGHT)
-#: Writing and adding a slice's sums takes about as long as multiplying this many inputs.
-_SLICE_COST = 1500
+#: Precise steps are long, so that unrolling them would only slow the compiler.
 _in_a_loop = helper(lambda count: span(0, count, 1))
-
-
-class Form(NamedTuple):
-    """A kind of step, for one size of set."""
-
-    make_step: Callable[[Format, int], Step]
-    step_groups: int
-    record_words: int
-    set_size: int
-    #: The blocks whose registers fit a processor.
-    resident: int
-
-    def __str__(self) -> str:
-        return f"{self.make_step.__name__.removeprefix('step_of_')}{self.set_size}"
-
-    def lap_units(self, format_: Format) -> int:
-        """A *lap* is the fewest units that make whole steps."""
-        return max(self.step_groups // format_.unit_groups, 1)
-
-
-_CODES = [
-    Form(step_of_codes, 4, ROUNDED_WORDS, set_size, resident)
-    for set_size, resident in ((4, 5), (8, 5), (16, 4))
-]
-_HALVES = Form(step_of_halves, 2, HALF_WORDS, 64, 3)
-_FLOATS = Form(step_of_floats, 1, GROUP, 32, 3)
-#: Beyond this, one set of halves is quicker than several of codes.
-_MOST_FOR_CODES = 32
 
 
 class Cut(NamedTuple):
@@ -117,15 +85,13 @@ def _units_adder(format_: Format, form: Form, step: Step) -> Callable[..., Any]:
     both_buffers = shared_array(u32, 2 * groups * set_words)
     all_shared = shared_array(u32, _ROWS // WARP * groups * shared_words or 1)
     some_fragments = local_array(u32, groups * fragment_words)
-    each_step = _in_a_loop if form is _FLOATS else unroll
+    each_step = _in_a_loop if form is FLOATS else unroll
 
     @helper
     def copy_lap(source: Pointer[u32], left: i32, staged: Pointer[u32]) -> None:
         """Past the end, a unit is repeated. It meets records of zeros."""
-        row, own = (
-            i32(thread_number() & TILE_ROWS - 1),
-            staged + lane_number() // TILE_ROWS * staged_tile,
-        )
+        tile, row = lane_number() // TILE_ROWS, i32(thread_number() & TILE_ROWS - 1)
+        own = staged + tile * staged_tile
         for number in unroll(lap_units):
             unit = source + number * tile_words if number == 0 or number < left else source
             stage_unit(unit, row, own + number * _TILES * staged_tile)
@@ -156,10 +122,8 @@ def _units_adder(format_: Format, form: Form, step: Step) -> Callable[..., Any]:
                     level = raise_level(staged, level, sums)
                 for number in unroll(groups):
                     unit, group = divmod(u32(in_lap * groups + number), u32(unit_groups))
-                    units, own = (
-                        staged + unit * _TILES * staged_tile,
-                        fragments + number * fragment_words,
-                    )
+                    units = staged + unit * _TILES * staged_tile
+                    own = fragments + number * fragment_words
                     unpack(units, i64(group), level, own, shared + number * shared_words)
                 sync_warp()
                 if left > 0 and is_last:
@@ -197,8 +161,8 @@ def _write_eight_columns(
 
 @variants_from(
     [
-        *((format_, form) for format_ in QUANTIZED for form in (*_CODES, _HALVES)),
-        *((format_, _FLOATS) for format_ in FORMATS),
+        *((format_, form) for format_ in QUANTIZED for form in (*CODES, HALVES)),
+        *((format_, FLOATS) for format_ in FORMATS),
     ]
 )
 def multiplier(format_: Format, form: Form) -> CudaKernel:
@@ -219,7 +183,10 @@ def multiplier(format_: Format, form: Form) -> CudaKernel:
         bias: Floats,
         out: Floats,
     ) -> None:
-        """out: [slices, tokens, rows]. A block owns `_ROWS` rows of one slice, for one set."""
+        """out: [slices, tokens, rows]. A block owns `_ROWS` rows of one slice, for one set.
+
+        divisors: [tokens], padded to whole sets. Only records of halves have them.
+        """
         job, token_set = u32(u32(block_number()) // cut.sets), u32(block_number()) % cut.sets
         panel, slice_ = job // cut.slices, i64(job % cut.slices)
         row, first_token = i64(panel) * _ROWS + thread_number(), i64(token_set) * set_size
@@ -264,28 +231,6 @@ def add_slices(
         write_float(out, result, total + read_float_or_zero(bias, u32(result) % rows))
 
 
-@functools.lru_cache(maxsize=1024)
-def _slice_laps(processors: int, resident: int, blocks: int, laps: int, lap_inputs: int) -> int:
-    """Enough slices to fill the GPU, or a few more if they share the work out more evenly."""
-
-    def busiest(slice_laps: int) -> int:
-        turns = -(-blocks * -(-laps // slice_laps) // processors)
-        return turns * (slice_laps * lap_inputs + _SLICE_COST)
-
-    room = processors * resident
-    fewest = max(room // blocks, 1)
-    most = min(fewest + 3, max(4 * room // blocks, 1))  # which bounds the scratch memory
-    return min((-(-laps // slices) for slices in range(fewest, most + 1)), key=busiest)
-
-
-def _form_for(rounds: bool, tokens: int) -> Form:
-    if not rounds:
-        return _FLOATS
-    if tokens > _MOST_FOR_CODES:
-        return _HALVES
-    return next((form for form in _CODES if tokens <= form.set_size), _CODES[-1])
-
-
 def multiply(
     place: Any,
     format_: Format,
@@ -296,11 +241,11 @@ def multiply(
     bias: Floats,
     out: Floats,
 ) -> None:
-    form, results = _form_for(rounds, tokens), tokens * tiles.rows
+    form, results = form_for(rounds, tokens), tokens * tiles.rows
     sets, lap_units = -(-tokens // form.set_size), form.lap_units(format_)
     blocks, laps = sets * -(-tiles.rows // _ROWS), -(-tiles.units // lap_units)
     lap_inputs, processors = lap_units * format_.unit_weights, place.gpu.multiprocessors
-    slice_laps = _slice_laps(processors, form.resident, blocks, laps or 1, lap_inputs)
+    slice_laps = laps_in_a_slice(processors, form.resident, blocks, laps or 1, lap_inputs)
     slices = -(-laps // slice_laps) or 1
     cut, blocks = Cut(sets, slices, slice_laps * lap_units), blocks * slices
     groups, padded = laps * lap_units * format_.unit_groups, sets * form.set_size
@@ -309,7 +254,7 @@ def multiply(
     )
     centre = format_.codes.centre if format_.codes else 0
     records = Records(words, tokens, groups, recipe_for(format_, rounds, form.set_size, centre))
-    if form is _HALVES:
+    if form is HALVES:
         make_half_records(place, x, tiles.columns, records, quad_gap(format_), divisors)
     else:
         make_records(place, x, tiles.columns, records)

@@ -1,9 +1,9 @@
 """A *step* of the GPU's batch product: a warp's 32 rows times a set of tokens, for a few groups.
 
 The rows' units lie in shared memory, still packed. Each lane unpacks just the quads that tensor
-cores expect of it, its *fragments*: two in each group, of every
-eighth row from ``lane // 4``. Scales would be decoded four times over in that way, so each lane
-decodes those of one row, and *shares* them.
+cores expect of it, its *fragments*: two in each group, of every eighth row from ``lane // 4``.
+Scales would be decoded four times over in that way, so each lane decodes those of one row, and
+*shares* them.
 
 A lane's sums are [tokens / 8, rows / 16, 4], in the order that `tensor_cores` gives.
 """
@@ -51,12 +51,12 @@ class Step(NamedTuple):
 
 def quad_gap(format_: Format) -> int:
     """From a lane's first quad to its second. Neighbours from a grid share most of their work."""
-    return 1 if format_.codes and format_.codes.grid else 4
+    return 1 if format_.codes and format_.codes.grid and format_.codes.parts == 1 else 4
 
 
 @helper
 def first_quad(gap: i64) -> i32:
-    """In a group. Its rows and its tokens are in the same order, so any order will do."""
+    """This lane's, in a group. Any order will do, since weights and inputs are in the same one."""
     return i32(lane_number() & 3 if gap == 4 else 2 * (lane_number() & 3))
 
 

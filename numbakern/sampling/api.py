@@ -61,7 +61,7 @@ def sample(
     """
     settings = temperature, top_k, top_p, min_p, is_joint("filter_order", filter_order)
     weighting = PROBABILITIES if check_flag("from_probs", from_probs) else LOGITS
-    if from_probs:
+    if weighting is PROBABILITIES:
         _check_no_temperature(temperature)
     with place_of("logits", logits) as place:
         array = place.view("logits", logits)

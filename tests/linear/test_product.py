@@ -129,12 +129,13 @@ def test_a_batch_changes_only_the_order_of_a_tokens_sums(device, monkeypatch):
     together = device.numpy(nk.quantized_linear(x, w))
     alone = [device.numpy(nk.quantized_linear(token, w)) for token in x]
     assert relative_error(alone, together) < 1e-6
-    monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # pieces of 25 tokens
+    monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # pieces of at most 25 tokens
     assert relative_error(device.numpy(nk.quantized_linear(x, w)), together) < 1e-6
 
 
 @pytest.mark.parametrize("tokens", [3, 20, 70])
-def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens):
+def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens, monkeypatch):
+    monkeypatch.setattr(api, "_MOST_INPUTS", 150_000)  # pieces of at most 64 tokens
     w, _, rng = layer(device, "q8_0", 100, 2080)
     x = rng.standard_normal((tokens, 2080), np.float32)
     sizes = np.float32(2) ** rng.integers(-80, 80, (tokens, 1)).astype(np.float32)
