@@ -14,7 +14,7 @@ from numbakern.cache.fbgemm_arguments import (
     state,
     ways_to_change,
 )
-from numbakern.cache.fbgemm_state import Backing, Bags, Policy, Ways
+from numbakern.cache.fbgemm_state import Backing, Bags, Policy, ways_of
 from numbakern.cache.misses import WAYS
 from numbakern.cache.requests import batch_of
 from numbakern.runtime.checks import check_flag, check_integer, check_ndim
@@ -24,6 +24,7 @@ from numbakern.runtime.operands import ABSENT, IN_ORDER, integers
 from numbakern.runtime.place import MOST_ENTRIES, Array, Output, Place
 
 BACKENDS = Backends("numbakern.cache")
+_NO_LIMIT = integers(MOST_ENTRIES)
 
 
 def linearize_cache_indices(
@@ -130,7 +131,7 @@ def lxu_cache_lookup(
             ways,
             integers(keys),
             keys.size,
-            integers(keys.size if limit is None else limit),
+            _NO_LIMIT if limit is None else integers(limit),
             invalid,
             output.target,
             stats.target if stats else ABSENT,
@@ -218,7 +219,7 @@ def _populate(
     rows = state(place, "lxu_cache_weights", lxu_cache_weights, (sets * WAYS, width), UINT8)
     if not keys.size:
         return
-    backend, ways = BACKENDS[place], Ways(tags.target, sets)
+    backend, ways = BACKENDS[place], ways_of(tags.target)
     slots = misses.slots_for(rows.target, width, policy.sentinel)
     scratch = misses.Scratch(place.scratch(misses.scratch_bytes(keys.size))[0], keys.size)
     fbgemm_policies.clear_tallies.over_items(place, misses.TALLIES, 0, scratch)

@@ -39,7 +39,7 @@ _EACH = 8
 _HALF = WAYS // 2
 _some_indices = local_array(i64, _EACH)
 _starts, _first_keys = shared_array(i64, _THREADS), shared_array(i64, _THREADS)
-_search_half = line_searcher(2)
+_search_half = line_searcher(2, _THREADS)
 
 
 @helper
@@ -103,7 +103,7 @@ def _way_of(ways: Ways, key: i64, home: i32) -> i32:
     return way
 
 
-@cuda_kernel(_THREADS, 4)
+@cuda_kernel(_THREADS, 3)
 def find_slots(
     ways: Ways,
     keys: Integers,
@@ -126,7 +126,7 @@ def find_slots(
         slots[position] = NONE if way == NONE else home * WAYS + way
 
 
-@cuda_kernel(_THREADS, 4)
+@cuda_kernel(_THREADS, 3)
 def find_misses(
     ways: Ways, policy: Policy, backing: Backing, slots: Slots, keys: Integers, scratch: Scratch
 ) -> None:

@@ -43,7 +43,6 @@ from numbakern.runtime.unrolling import span, unroll
 
 _THREADS = BUCKETS // 4
 _PIECE = 16
-_FETCHING_BLOCKS = 132
 _bucket_starts = shared_array(i32, BUCKETS)
 
 
@@ -81,7 +80,7 @@ def _copy_piece(target: Pointer[u8], source: Pointer[u8], size: i32) -> None:
             target[at] = source[at]
 
 
-@cuda_kernel(_THREADS, 8)
+@cuda_kernel(_THREADS)
 def fetch_rows(scratch: Scratch, slots: Slots) -> None:
     """A thread owns 16 bytes of a row at a time.
 
@@ -116,4 +115,6 @@ def most_misses(scratch: Scratch) -> int:
 def fetch(place: Any, scratch: Scratch, count: int, slots: Slots, addresses: Any) -> None:
     order_jobs.launch(place, place.gpu.blocks_for(count, _THREADS), scratch, slots, addresses)
     pieces = count * -(-slots.size // _PIECE)
-    fetch_rows.launch(place, min(-(-pieces // _THREADS), _FETCHING_BLOCKS), scratch, slots)
+    # With more than a block for each processor, the reads in flight would span most of the keys.
+    blocks = min(-(-pieces // _THREADS), place.gpu.multiprocessors)
+    fetch_rows.launch(place, blocks, scratch, slots)

@@ -41,7 +41,7 @@ from numbakern.runtime.unrolling import span
 
 _THREADS = 256
 _OFFSET_THREADS = 1024
-_search_set = line_searcher(1)
+_search_set = line_searcher(1, _THREADS)
 
 
 @cuda_kernel(_OFFSET_THREADS)
@@ -87,7 +87,7 @@ def find_bad_index(state: State, request: Request) -> None:
             atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
 
 
-@cuda_kernel(_THREADS, 4)
+@cuda_kernel(_THREADS, 3)
 def find_rows(state: State, request: Request, scratch: Scratch, counts: i32) -> None:
     """A thread owns a position. Tags are only read."""
     wait_for_inputs()

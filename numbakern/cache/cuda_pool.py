@@ -5,14 +5,18 @@ from typing import Any
 
 from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.runtime.cuda.collectives import ballot, from_lane, lane_number, warp_sum
+from numbakern.runtime.cuda.collectives import ballot, from_lane, lane_number, warp_number, warp_sum
 from numbakern.runtime.cuda.kernel import cuda_kernel
 from numbakern.runtime.cuda.ptx import (
     WARP,
+    block_number,
     grid_thread,
     load_2_words,
     load_4_words,
     permute,
+    shared_array,
+    sync_block,
+    thread_number,
     wait_for_inputs,
 )
 from numbakern.runtime.language import (
@@ -37,11 +41,15 @@ from numbakern.runtime.language import (
 from numbakern.runtime.operands import write_float
 from numbakern.runtime.unrolling import span, unroll
 
-_THREADS = 128
+_WARPS = 4
+_THREADS = _WARPS * WARP
+#: With a mean length over this, the longest bags would keep single warps busy after all the rest.
+_LONG_BAG = 48
 #: The columns that a lane adds up.
 _QUAD = 4
+#: A lane loads this many words before it uses any.
 _WORDS_IN_FLIGHT = 16
-_one_quad = local_array(f32, _QUAD)
+_one_quad, _partials = local_array(f32, _QUAD), shared_array(f32, _QUAD * _THREADS)
 
 
 def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]:
@@ -114,53 +122,88 @@ def _rows_adder(bits: int) -> Callable[..., Any]:
 _add_fp32, _add_fp16, _add_int8, _add_int4, _add_int2 = map(_rows_adder, (32, 16, 8, 4, 2))
 
 
-@cuda_kernel(_THREADS, 8)
-def pool_bags(request: Request, pooling: Pooling, bags: i64) -> None:
-    """A warp owns a bag. A lane owns four columns, and a *team* of lanes spans a row.
+@helper
+def _add_positions(
+    request: Request,
+    pooling: Pooling,
+    bits: i32,
+    positions: tuple[i64, i64, i32],
+    team_size: i32,
+    quad: i32,
+    sums: Pointer[f32],
+) -> None:
+    """Sum 32 rows at a time, from a start to an end by a stride. Every team gets the same sums."""
+    (position, end, stride), lane, bias = positions, lane_number(), f32(0)
+    for i in unroll(_QUAD):
+        sums[i] = f32(0)
+    while position < end:
+        address, weight = 0, f32(1)
+        if position + lane < end:
+            address = request.addresses[position + lane]
+            if address_of(pooling.weights):
+                weight = pooling.weights[position + lane]
+        position, present = position + stride, ballot(address != 0)
+        if not present:
+            continue
+        spare = from_lane(address, trailing_zeros(present))  # so that no load needs a branch
+        address = address or spare
+        if bits == 8:
+            bias += _add_int8(address, weight, present, team_size, quad, sums)
+        elif bits == 4:
+            bias += _add_int4(address, weight, present, team_size, quad, sums)
+        elif bits == 2:
+            bias += _add_int2(address, weight, present, team_size, quad, sums)
+        elif bits == 16:
+            _add_fp16(address, weight, present, team_size, quad, sums)
+        else:
+            _add_fp32(address, weight, present, team_size, quad, sums)
+    bias = warp_sum(bias, 1, WARP)
+    for i in unroll(_QUAD):
+        sums[i] = warp_sum(sums[i], team_size, WARP) + bias
 
-    Narrow rows make several teams, whose sums are added at the end.
+
+@helper
+def _add_across_warps(sums: Pointer[f32]) -> None:
+    """The block's first warp gets the total."""
+    own = _partials() + thread_number()
+    for i in unroll(_QUAD):
+        own[i * _THREADS] = sums[i]
+    sync_block()
+    if warp_number() == 0:
+        for i in unroll(_QUAD):
+            for warp in unroll(_WARPS - 1):
+                sums[i] += own[i * _THREADS + (warp + 1) * WARP]
+    sync_block()
+
+
+@cuda_kernel(_THREADS, 8)
+def pool_bags(request: Request, pooling: Pooling, bags: i64, are_long: i32) -> None:
+    """A warp owns a bag, or a block does if they `are_long`. A lane owns four columns.
+
+    A *team* of lanes spans a row. Narrow rows make several teams, whose sums are added at the end.
     """
     wait_for_inputs()
-    bag, lane, sums = grid_thread() // WARP, lane_number(), _one_quad()
+    bag, sums = i64(block_number()) if are_long else grid_thread() // WARP, _one_quad()
     if bag >= bags:
         return
     feature, first, end, start, factor = open_bag(request, pooling, bag)
+    member, stride = (thread_number(), i32(_THREADS)) if are_long else (lane_number(), i32(WARP))
     bits, dim, team_size = i32(feature[BITS]), i32(feature[DIM]), i32(1)
     last_quad = i32((dim - 1) >> 2)
     while team_size < WARP and team_size <= last_quad:
         team_size = i32(2 * team_size)
     for first_quad in span(0, last_quad + 1, WARP):
-        own_quad = i32(first_quad + (lane & team_size - 1))
-        quad, bias = min(own_quad, last_quad), f32(0)
+        quad = i32(first_quad + (member & team_size - 1))
+        positions = first + (member & -WARP), end, stride
+        _add_positions(request, pooling, bits, positions, team_size, min(quad, last_quad), sums)
+        if are_long:
+            _add_across_warps(sums)
         for i in unroll(_QUAD):
-            sums[i] = f32(0)
-        for position in range(first, end, WARP):
-            address, weight = 0, f32(1)
-            if position + lane < end:
-                address = request.addresses[position + lane]
-                if address_of(pooling.weights):
-                    weight = pooling.weights[position + lane]
-            present = ballot(address != 0)
-            if not present:
-                continue
-            spare = from_lane(address, trailing_zeros(present))  # so that no load needs a branch
-            address = address or spare
-            if bits == 8:
-                bias += _add_int8(address, weight, present, team_size, quad, sums)
-            elif bits == 4:
-                bias += _add_int4(address, weight, present, team_size, quad, sums)
-            elif bits == 2:
-                bias += _add_int2(address, weight, present, team_size, quad, sums)
-            elif bits == 16:
-                _add_fp16(address, weight, present, team_size, quad, sums)
-            else:
-                _add_fp32(address, weight, present, team_size, quad, sums)
-        bias = warp_sum(bias, 1, WARP)
-        for i in unroll(_QUAD):
-            total, column = warp_sum(sums[i], team_size, WARP) + bias, own_quad * _QUAD + i
-            if lane < team_size and column < dim:
-                write_float(pooling.out, start + column, total * factor)
+            if member < team_size and quad * _QUAD + i < dim:
+                write_float(pooling.out, start + quad * _QUAD + i, sums[i] * factor)
 
 
 def pool(place: Any, request: Request, pooling: Pooling, bags: int, widest: int) -> None:
-    pool_bags.launch(place, -(-bags * WARP // _THREADS), request, pooling, bags)
+    are_long = request.positions > _LONG_BAG * bags
+    blocks = bags if are_long else -(-bags // _WARPS)
+    pool_bags.launch(place, blocks, request, pooling, bags, are_long)

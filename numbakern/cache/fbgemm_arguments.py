@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache.fbgemm_state import STATS, Backing, Ways
+from numbakern.cache.fbgemm_state import STATS, Backing, Ways, ways_of
 from numbakern.cache.misses import MOST_SETS, WAYS
 from numbakern.runtime.array_kinds import is_on_gpu
 from numbakern.runtime.checks import (
@@ -58,7 +58,7 @@ def _check_ways(place: Place, value: Array) -> Native:
 
 def read_ways(place: Place, value: Array) -> Ways:
     tags = place.dense(_check_ways(place, value), INT64, _TAG_ALIGNMENT if place.is_gpu else 0)
-    return Ways(tags, tags.size // WAYS)
+    return ways_of(tags)
 
 
 def state(

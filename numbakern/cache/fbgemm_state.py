@@ -4,10 +4,11 @@ No value in them is trusted. A key outside the tables acts as the *sentinel*, wh
 of rows, and a row that does not lie within `weights` or fit a slot is never admitted.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbakern.cache.misses import NONE, WAYS, Slots, mix
 from numbakern.cache.row_types import HEADER_BYTES
+from numbakern.runtime.cuda.ptx import high_product
 from numbakern.runtime.language import (
     Pointer,
     address_of,
@@ -42,6 +43,8 @@ class Bags(NamedTuple):
 class Ways(NamedTuple):
     tags: Pointer[i64]  # [sets, WAYS] `lxu_cache_state`
     sets: i64
+    #: 2**64 - 1 over `sets`, rounded down. A GPU has no instruction to divide.
+    inverse: u64
 
 
 class Backing(NamedTuple):
@@ -92,9 +95,23 @@ def linear_key(first_key: i64, index: i64, sentinel: i64) -> i64:
     return sentinel if first_key | index < 0 else first_key + index
 
 
-@helper
-def set_of(key: i64, ways: Ways) -> i32:
+def ways_of(tags: Any) -> Ways:
+    sets = tags.size // WAYS
+    return Ways(tags, sets, (2**64 - 1) // sets)
+
+
+def _set_by_dividing(key: i64, ways: Ways) -> i32:
     return i32(mix(key) % u64(ways.sets))
+
+
+def _set_by_multiplying(key: i64, ways: Ways) -> i32:
+    """The quotient is at most one too low."""
+    mixed, sets = i64(mix(key)), u32(ways.sets)
+    left = u32(mixed - high_product(mixed, ways.inverse) * sets)
+    return i32(left - sets if left >= sets else left)
+
+
+set_of = helper(_set_by_dividing, on_gpu=_set_by_multiplying)
 
 
 @helper

@@ -10,7 +10,7 @@ import numpy as np
 
 from numbakern.linear.format import Codes, Format, Half
 from numbakern.linear.types_32 import NONLINEAR, nibbles
-from numbakern.runtime.language import Lanes, helper, i64
+from numbakern.runtime.language import Lanes, count_ones, helper, i64, u32
 from numbakern.runtime.lookups import WordTable
 
 
@@ -67,8 +67,7 @@ IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S._replace(grid=_grid("
 def _xxs(
     entry: Callable[..., Any], grid: WordTable, highest: int, scale: Half, start: int, step: int
 ) -> Codes:
-    @helper
-    def signs(unit: Any, number: i64) -> tuple[Lanes, i64]:
+    def signs_on_cpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
         """The eighth sign makes their count even. All four fields get theirs at once."""
         word = unit[start + step * (number >> 3)]
         twos = word ^ word >> 1
@@ -76,10 +75,16 @@ def _xxs(
         late = word >> 4 & 0x00E1C387 | sevens << 3 & 0x01020408
         return late if number & 1 else word, 7 * (number >> 1 & 3)
 
+    def signs_on_gpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
+        """A lane of a batch needs only one field."""
+        field = u32(unit[start + step * (number >> 3)] >> 7 * (number >> 1 & 3) & 0x7F)
+        return u32(field | count_ones(field) << 7), 4 * (number & 1)
+
     @helper
     def part_scale(unit: Any, part: i64) -> Lanes:
         return unit[start + step * part] >> 27 | 1
 
+    signs = helper(signs_on_cpu, signs_on_gpu)
     return Codes(entry, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)
 
 

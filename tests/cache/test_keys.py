@@ -20,7 +20,7 @@ def test_known_keys(device):
 
 
 @given(
-    features=st.integers(1, 9),
+    features=st.integers(1, 9) | st.sampled_from([256, 257]),  # the most that a GPU stages
     batch=st.integers(0, 4),
     count=st.sampled_from([0, 7, 1024, 5000]),
     is_sorted=st.booleans(),

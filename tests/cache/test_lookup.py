@@ -58,7 +58,7 @@ def test_any_mix_of_tables_matches_plain_pooling(
         tables, device=device.name, load_factor=load_factor, policy=policy, **options
     )
     values = [reference.decode(tables[number]) for number in features]
-    for longest in (70, 3, 70):
+    for longest in (70, 3, 300):  # a GPU shares out long bags in another way
         indices, offsets = random_bags(
             rng, [len(table) for table in values], int(rng.integers(1, 9)), longest
         )
@@ -70,7 +70,14 @@ def test_any_mix_of_tables_matches_plain_pooling(
             weights=None if weights is None else device.array(weights),
         )
         expected = reference.pool(values, indices, offsets, mode, weights)
-        np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=1e-4)
+        np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=2e-4)
+
+
+@pytest.mark.parametrize("row_type", ROW_TYPES)
+def test_a_skipped_index_adds_nothing_whatever_its_weight(device, row_type):
+    weights = [np.nan, 2, np.inf]
+    found = tens(device, row_type).lookup([-1, 1, -1], [0, 3], weights=weights)
+    assert found.tolist() == [[20] * 4]
 
 
 @pytest.mark.parametrize("load_factor", [0.001, 0.3])

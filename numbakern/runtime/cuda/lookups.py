@@ -9,8 +9,10 @@ from typing import Any
 from numbakern.runtime.cuda.ptx import (
     block_size,
     load_2_words,
+    load_4_words,
     permute,
     shared_array,
+    store_4_words,
     sync_block,
     thread_number,
 )
@@ -65,8 +67,8 @@ def staged_table(entries: int, width: int, words: Callable[[], list[int]]) -> tu
 
     @helper
     def stage() -> None:
-        for at in span(thread_number(), entries * width, block_size()):
-            staged()[at] = stored()[at]
+        for at in span(4 * thread_number(), entries * width, 4 * block_size()):
+            store_4_words(staged() + at, load_4_words(stored() + at))
         sync_block()
 
     def read(source: Pointer[u32], byte: i64, bit: u32) -> u32:

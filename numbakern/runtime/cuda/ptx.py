@@ -174,6 +174,15 @@ add_in_shared_if = instruction(
     *[i32] * 3,
     ordered=True,
 )
+#: ``lower_in_shared_if(address, value, condition)`` likewise keeps the unsigned minimum.
+lower_in_shared_if = instruction(
+    "{.reg .pred p; setp.ne.u32 p, $2, 0; @p red.shared.min.u32 [$0], $1;}",
+    None,
+    *[i32] * 3,
+    ordered=True,
+)
+#: The upper half of the product of two unsigned 64-bit numbers.
+high_product = instruction("mul.hi.u64 $0, $1, $2;", i64, i64, i64)
 #: ``dp4a(a, b, total)`` adds the products of four pairs of signed bytes.
 dp4a = instruction("dp4a.s32.s32 $0, $1, $2, $3;", i32, u32, u32, i32)
 #: ``permute(a, b, selector)`` picks four of the eight bytes by the selector's nibbles.
