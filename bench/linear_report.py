@@ -25,6 +25,10 @@ def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
             for batch in batches_of(results):
                 found = (speed_up(results.get((qtype + dtype, batch))) for qtype in qtypes)
                 yield f"Speed-up: {title}{dtype}, batch {batch}", list(filter(None, found))
+        if {4, 8, 16} <= set(batches_of(results)):
+            few = [results.get((qtype + dtype, n)) for qtype in RECORDED for n in (4, 8, 16)]
+            title = f"Speed-up: eight types{dtype}, batches 4 to 16"
+            yield title, list(filter(None, map(speed_up, few)))
     shares = []
     for qtype in GROUPS["the other quantized types"]:
         model = results.get(("iq3_s" if qtype == "iq3_xxs" else "q4_k", 1))
