@@ -42,9 +42,8 @@ def check_real(name: str, value: Any, lowest: Any, highest: Any) -> float:
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} is {value!r}; expected a number")
-    value = (
-        value.item() if isinstance(value, np.generic) else value
-    )  # a half cannot hold the limits
+    if isinstance(value, np.generic):  # a half cannot hold the limits
+        value = value.item()
     if not lowest <= value <= highest:
         raise ValueError(f"{name} is {value}; expected a number from {lowest} to {highest}")
     try:
