@@ -100,11 +100,12 @@ def _leveller(format_: Any, set_size: int) -> Callable[..., Any]:
     return raise_level
 
 
-def _unpacker(format_: Any, sign: int) -> Callable[..., Any]:
+def _unpacker(format_: Any) -> Callable[..., Any]:
     described, decoder, locate = format_.codes, decoder_of(format_), quad_locator(format_)
     codes, scale, offset = decoder.signed_codes, decoder.scale, decoder.offset
     part_scale, part_offset, parts = described.part_scale, described.part_offset, described.parts
-    block_groups, (one_unit, read_own_unit) = format_.block_groups, own_unit_reader(format_)
+    block_groups, sign = format_.block_groups, described.sign_bit
+    one_unit, read_own_unit = own_unit_reader(format_)
 
     @helper
     def unpack(
@@ -151,11 +152,8 @@ def _adder(set_size: int, parts: int, zero: int, has_offset: bool) -> Callable[.
         for eight in unroll(set_size // COLUMNS):
             columns = load_4_words(own + eight * COLUMNS * HALF_WORDS)
             for product in unroll(2 * BANDS):
-                a, at, c = (
-                    pairs + 4 * product,
-                    2 * (product & 1),
-                    sums + (eight * BANDS + product // 2) * 4,
-                )
+                a, at = pairs + 4 * product, 2 * (product & 1)
+                c = sums + (eight * BANDS + product // 2) * 4
                 rows, before = (a[0], a[1], a[2], a[3]), (c[0], c[1], c[2], c[3])
                 c[0], c[1], c[2], c[3] = add_16_halves(rows, columns[at], columns[at + 1], before)
 
@@ -176,7 +174,7 @@ def _finisher(set_size: int) -> Callable[..., Any]:
 
 def step_of_halves(format_: Any, set_size: int) -> Step:
     codes = format_.codes
-    sign = 0x80 if codes.lowest < 0 or codes.signs else 0
-    add_group = _adder(set_size, codes.parts, sign + codes.centre, codes.offset is not None)
+    zero = codes.sign_bit + codes.centre
+    add_group = _adder(set_size, codes.parts, zero, codes.offset is not None)
     levels = _leveller(format_, set_size), _finisher(set_size)
-    return Step(LANE_QUADS, codes.parts * WARP, _unpacker(format_, sign), add_group, *levels)
+    return Step(LANE_QUADS, codes.parts * WARP, _unpacker(format_), add_group, *levels)

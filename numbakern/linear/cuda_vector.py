@@ -175,10 +175,8 @@ def multiplier(format_: Format) -> CudaKernel:
     rounds, unit_words = format_.codes is not None, format_.unit_words
     add_unit = (_rounded_adder if rounds else _plain_adder)(format_)
     unit_records, at_once = format_.unit_groups * record_words(rounds), _units_at_once(format_)
-    load_round, stage_table = (
-        _round_loader(unit_words, unit_records, at_once),
-        table_stager(format_),
-    )
+    load_round = _round_loader(unit_words, unit_records, at_once)
+    stage_table = table_stager(format_)
     warps, record_stride = _warps_for(format_), unit_records + _GAP
     some_units = local_array(u32, at_once * unit_words)
     all_records = shared_array(u32, warps * _SLICES * at_once * record_stride)

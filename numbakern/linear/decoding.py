@@ -139,7 +139,7 @@ def weight_reader(format_: Any) -> Callable[..., Any]:
         return format_.floats
     codes, decoder = format_.codes, decoder_of(format_)
     signed_codes, part_floats = decoder.signed_codes, decoder.part_floats
-    sign = 0x80 if codes.lowest < 0 or codes.signs else 0
+    sign = codes.sign_bit
     zero, part_quads = sign + codes.centre, GROUP_QUADS // codes.parts
 
     @helper

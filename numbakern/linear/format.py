@@ -76,6 +76,11 @@ class Codes(NamedTuple):
     #: With a grid, ``signs(unit, number)`` is a word, and the first of four bits in it that negate.
     signs: Callable[..., Any] | None = None
 
+    @property
+    def sign_bit(self) -> int:
+        """Flipping it in a signed code gives an unsigned one, which is that much higher."""
+        return 0x80 if self.lowest < 0 or self.signs else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Format:

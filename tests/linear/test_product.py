@@ -25,10 +25,8 @@ def check_product(device, data, qtype, x, precise, terms_add_up=False):
     guarded = device.xp.full(len(x) * len(data) + 64, 77, np.float32)
     out, w = guarded[32:-32].reshape(len(x), -1), nk.QuantizedMatrix(device.array(data), qtype)
     nk.quantized_linear(device.array(x), w, precise=precise, out=out)
-    rounds, weights = (
-        not precise and qtype in QUANTIZED,
-        reference.decode(data, qtype).astype(float),
-    )
+    rounds = not precise and qtype in QUANTIZED
+    weights = reference.decode(data, qtype).astype(float)
     in_halves = rounds and reference.uses_halves(device, len(x))
     seen = (reference.round_activations(x) if rounds and not in_halves else x).astype(float)
     size = np.abs(seen) @ np.abs(weights).T if terms_add_up else np.sqrt(seen**2 @ weights.T**2)
