@@ -58,7 +58,8 @@ def test_any_mix_of_tables_matches_plain_pooling(
         tables, device=device.name, load_factor=load_factor, policy=policy, **options
     )
     values = [reference.decode(tables[number]) for number in features]
-    for longest in (70, 3, 300):  # a GPU shares out long bags in another way
+    # A GPU shares out long bags in another way, and their sums round more often.
+    for longest, tolerance in ((70, 1e-4), (3, 1e-4), (70, 1e-4), (300, 2e-4)):
         indices, offsets = random_bags(
             rng, [len(table) for table in values], int(rng.integers(1, 9)), longest
         )
@@ -70,7 +71,7 @@ def test_any_mix_of_tables_matches_plain_pooling(
             weights=None if weights is None else device.array(weights),
         )
         expected = reference.pool(values, indices, offsets, mode, weights)
-        np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=2e-4)
+        np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=tolerance)
 
 
 @pytest.mark.parametrize("row_type", ROW_TYPES)
