@@ -18,6 +18,7 @@ from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
 from numbakern.runtime import kernel_cache
+from numbakern.runtime.compiling import compiling
 from numbakern.runtime.cpu import calling, features, floats, threads  # noqa: F401
 from numbakern.runtime.kernel import Kernel
 from numbakern.runtime.language import i64
@@ -27,7 +28,8 @@ _OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
 
 def _compile(function: Callable[..., None], parameters: tuple[Any, ...], **options: Any) -> Any:
     """Compile with `njit`, to the form that Numba's own cache would store."""
-    dispatcher = numba.njit(types.none(*parameters), **_OPTIONS, **options)(function)
+    with compiling():
+        dispatcher = numba.njit(types.none(*parameters), **_OPTIONS, **options)(function)
     compiled = dispatcher.overloads[parameters]
     if compiled.library.has_dynamic_globals:
         raise RuntimeError(f"{function.__name__} holds addresses that no other process could use")

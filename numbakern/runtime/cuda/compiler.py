@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core.compiler_lock import global_compiler_lock
 
+from numbakern.runtime.compiling import compiling
 from numbakern.runtime.cuda import requirements
 
 Capability = tuple[int, int]
@@ -53,7 +53,7 @@ def _helpers_target(cuda: Any, capability: Capability) -> Iterator[None]:
         cuda.dispatcher.get_current_device = original
 
 
-@global_compiler_lock
+@compiling()
 def to_ptx(
     function: Callable[..., None],
     parameters: tuple[Any, ...],
