@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import numbakern as nk
-from bench import cache, cache_workload, linear, sampling
+from bench import cache, cache_workload, linear, quantizing, sampling
 from bench.harness import Result, WrongResultError, measure
+from bench.reports import as_json
 from bench.setting import Setting
 from numbakern.runtime import hardware
 
-FAMILIES = {"sampling": sampling, "linear": linear, "cache": cache}
-_LIBRARIES = ("numbakern", "numba", "numpy", "numba_cuda", "cupy", "torch")
-_COLUMNS = "| {:<8} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {:<28} | {}"
+FAMILIES = {"sampling": sampling, "linear": linear, "quantizing": quantizing, "cache": cache}
+_COLUMNS = "| {:<10} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {:<28} | {}"
 _TITLES = (
     "family",
     "case",
@@ -96,17 +93,6 @@ def _table_row(result: Result) -> str:
     return _COLUMNS.format(result.family, result.case, result.batch, *ours, *peer, details)
 
 
-def _as_json(described: dict[str, Any], results: list[Result]) -> str:
-    """A line for each result, so that a kept run is short and its changes are readable."""
-    used = [name for name in _LIBRARIES if name in sys.modules]
-    head = {
-        "versions": {name: sys.modules[name].__version__ for name in used},
-        "hardware": {device: description._asdict() for device, description in described.items()},
-    }
-    lines = ",\n".join(json.dumps(dataclasses.asdict(result)) for result in results)
-    return f'{json.dumps(head).removesuffix("}")}, "results": [\n{lines}\n]}}\n'
-
-
 def _run(options: argparse.Namespace) -> None:
     if options.threads is not None:
         nk.set_num_threads(options.threads)
@@ -121,7 +107,7 @@ def _run(options: argparse.Namespace) -> None:
     if not results:
         raise ValueError("no case matches --cases and --batches")
     if options.json:
-        options.json.write_text(_as_json(described, results), encoding="utf-8")
+        options.json.write_text(as_json(described, results), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""ggml's CPU matrix product, called through ctypes."""
+"""ggml's CPU matrix product and quantizer, called through ctypes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "new_graph": (c_void_p, c_void_p),
     "build_forward_expand": (None, c_void_p, c_void_p),
     "get_data": (c_void_p, c_void_p),
+    "row_size": (c_size_t, c_int, c_int64),
+    "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "threadpool_params_init": (None, c_void_p, c_int),
     "backend_reg_dev_get": (c_void_p, c_void_p, c_size_t),
     "backend_reg_get_proc_address": (c_void_p, c_void_p, c_char_p),
@@ -62,6 +65,7 @@ class Ggml:
             function = getattr(base, f"ggml_{name}")
             function.restype, function.argtypes = result, arguments
         base.ggml_log_set(_log_warnings, None)
+        self._threads, self._workers = threads, ThreadPoolExecutor(threads)
         self.version = base.ggml_version().decode()
         cpu = ctypes.CDLL(str(min(folder.glob("libggml-cpu.so*"))))
         cpu.ggml_backend_cpu_reg.restype = c_void_p
@@ -118,6 +122,19 @@ class Ggml:
         result = np.ctypeslib.as_array(pointer, (tokens, len(data)))
         return run
 
+    def quantize(self, values: np.ndarray, type_id: int) -> np.ndarray:
+        """The bytes of dense float32 rows. ggml leaves it to its caller to share them out."""
+        base, (rows, columns) = self._base, values.shape
+        data = np.empty((rows, base.ggml_row_size(type_id, columns)), np.uint8)
+        step = -(-rows // self._threads)
+
+        def write(first: int) -> None:
+            share = first * columns, min(step, rows - first), columns
+            base.ggml_quantize_chunk(type_id, values.ctypes.data, data.ctypes.data, *share, None)
+
+        list(self._workers.map(write, range(0, rows, step)))
+        return data
+
 
 def find_ggml(folder: Path | None, threads: int) -> Ggml | None:
     """ggml from `folder`, or else the copy that llama-cpp-python compiled for this machine."""
@@ -125,7 +142,7 @@ def find_ggml(folder: Path | None, threads: int) -> Ggml | None:
         package = importlib.util.find_spec("llama_cpp")
         if package is None or package.origin is None:
             print(
-                "No --ggml and no llama-cpp-python, so the linear cases have no peer.",
+                "No --ggml and no llama-cpp-python, so ggml is no peer in this run.",
                 file=sys.stderr,
             )
             return None

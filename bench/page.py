@@ -13,11 +13,17 @@ import re
 import sys
 from pathlib import Path
 
-from bench import cache_report, linear_report, sampling_report
+from bench import cache_report, linear_report, quantizing, sampling_report, startup
 from bench.reports import results_by_device
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-_REPORTS = {"sampling": sampling_report, "linear": linear_report, "cache": cache_report}
+_REPORTS = {
+    "sampling": sampling_report,
+    "linear": linear_report,
+    "quantizing": quantizing,
+    "cache": cache_report,
+    "startup": startup,
+}
 _MARK = re.compile(r"^<!-- (.*) -->$", re.MULTILINE)
 
 
@@ -37,11 +43,10 @@ class Run:
         return f"{self._hardware['name']} ({self._hardware['code_path']}), with {versions}."
 
     def text(self, view: str) -> str:
-        views = {
-            "setup": lambda _: self._setup(),
-            "plot": lambda _: f"![Plot of the {self._family} times](results/{self.file.stem}.png)",
-            **self._report.VIEWS,
-        }
+        views = {"setup": lambda _: self._setup(), **self._report.VIEWS}
+        if hasattr(self._report, "plot"):
+            image = f"![Plot of the {self._family} times](results/{self.file.stem}.png)"
+            views["plot"] = lambda _: image
         if view not in views:
             raise ValueError(f"{self._family} has no view {view!r}; choose from {', '.join(views)}")
         if not (text := views[view](self._results)):

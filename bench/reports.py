@@ -1,9 +1,11 @@
-"""What the families' reports share: reading a run's JSON, and the command line."""
+"""What the families' reports share: a run's JSON, and the command line."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,18 @@ from bench.tables import Results
 
 #: A family's tables, by name. One is empty if the run has none of its cases.
 Views = dict[str, Callable[[Results], str]]
+_LIBRARIES = ("numbakern", "numba", "numpy", "numba_cuda", "cupy", "torch")
+
+
+def as_json(described: dict[str, Any], results: list[Any]) -> str:
+    """A line for each result, so that a kept run is short and its changes are readable."""
+    used = [name for name in _LIBRARIES if name in sys.modules]
+    head = {
+        "versions": {name: sys.modules[name].__version__ for name in used},
+        "hardware": {device: description._asdict() for device, description in described.items()},
+    }
+    lines = ",\n".join(json.dumps(dataclasses.asdict(result)) for result in results)
+    return f'{json.dumps(head).removesuffix("}")}, "results": [\n{lines}\n]}}\n'
 
 
 def results_by_device(run: dict[str, Any], family: str) -> dict[str, Results]:

@@ -3,9 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from bench import cache_report, linear_report, recorded, sampling_report
+from bench import cache_report, linear_report, quantizing, recorded, sampling_report, startup
 from bench.cache_workload import draw_offsets
 from bench.harness import Case, Trial, WrongResultError, measure, require
+from bench.reports import results_by_device
 from bench.tables import microseconds
 from tests.runtime.subprocesses import run_python
 
@@ -141,3 +142,23 @@ def test_every_cache_case_runs_at_another_shape(device, tmp_path):
     assert small["details"]["99th percentile"] >= small["us"]
     limit, median = microseconds(small["limit_us"]), microseconds(small["us"])
     assert f"| serve small | {limit} | {median}; " in cache_report.table(results)
+
+
+def test_quantizing_is_reported_with_its_error(tmp_path):
+    options = "--device", "cpu", "--cases", "quantize q8_0", "--seconds", 0
+    run_python("-m", "bench", *options, "--json", tmp_path / "results.json")
+    run = json.loads((tmp_path / "results.json").read_text())
+    table = quantizing.VIEWS["times"](results_by_device(run, "quantizing")["cpu"])
+    _, qtype, error, *_ = table.splitlines()[2].split("|")
+    # The largest of 32 normal weights is about 2.35, and rounding is off by a step over sqrt(12).
+    assert (qtype, float(error)) == (" Q8_0 ", pytest.approx(2.35 / 127 / 12**0.5, rel=0.05))
+
+
+def test_a_start_up_is_reported_cold_and_warm(tmp_path):
+    options = "--cases", "quantize", "--repeats", 1, "--json", tmp_path / "results.json"
+    printed = run_python("-m", "bench.startup", *options)
+    run = json.loads((tmp_path / "results.json").read_text())
+    (result,) = run["results"]
+    assert printed == startup.table(results_by_device(run, "startup")["cpu"])
+    assert f"| quantize | {result['cold'][0]:.1f} (" in printed
+    assert result["warm"][0] > result["imports"][0] > 0
