@@ -9,7 +9,7 @@ from pathlib import Path
 import numbakern as nk
 from bench import cache, cache_workload, linear, quantizing, sampling
 from bench.harness import Result, WrongResultError, measure
-from bench.reports import as_json
+from bench.reports import add_json_option, as_json
 from bench.setting import Setting
 from numbakern.runtime import hardware
 
@@ -73,13 +73,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--ggml", type=Path, metavar="FOLDER", help="ggml's libraries (default: llama-cpp-python's)"
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_option(parser)
     cache_workload.add_options(parser)
     options = parser.parse_args()
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"no family is called {min(unknown)!r}; choose from {', '.join(FAMILIES)}")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
     return options
 
 

@@ -17,6 +17,20 @@ Views = dict[str, Callable[[Results], str]]
 _LIBRARIES = ("numbakern", "numba", "numpy", "numba_cuda", "cupy", "torch")
 
 
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    """A missing folder is refused at once, before a long run could be lost to it."""
+
+    def file_in_a_folder(text: str) -> Path:
+        file = Path(text)
+        if not file.parent.is_dir():
+            raise argparse.ArgumentTypeError(f"there is no folder {file.parent}")
+        return file
+
+    parser.add_argument(
+        "--json", type=file_in_a_folder, metavar="FILE", help="also write the results here"
+    )
+
+
 def as_json(described: dict[str, Any], results: list[Any]) -> str:
     """A line for each result, so that a kept run is short and its changes are readable."""
     used = [name for name in _LIBRARIES if name in sys.modules]

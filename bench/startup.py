@@ -11,9 +11,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-from bench.reports import Views, as_json
+from bench.reports import Views, add_json_option, as_json
 from bench.tables import Results, markdown
 from numbakern.runtime import hardware
 
@@ -117,12 +116,10 @@ def _main() -> None:
         "--cases", nargs="+", choices=CASES, default=list(CASES), metavar="NAME", help="%(choices)s"
     )
     parser.add_argument("--repeats", type=int, default=5, help="(default: 5)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_json_option(parser)
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error(f"--repeats is {options.repeats}; expected at least 1")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {options.json.parent}")
     starts = measure(options.cases, options.repeats)
     print(table({(start.case, start.batch): vars(start) for start in starts}))
     if options.json:

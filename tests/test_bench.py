@@ -1,3 +1,4 @@
+import argparse
 import json
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 from bench import cache_report, linear_report, quantizing, recorded, sampling_report, startup
 from bench.cache_workload import draw_offsets
 from bench.harness import Case, Trial, WrongResultError, measure, require
-from bench.reports import results_by_device
+from bench.reports import add_json_option, results_by_device
 from bench.tables import microseconds
 from tests.runtime.subprocesses import run_python
 
@@ -142,6 +143,14 @@ def test_every_cache_case_runs_at_another_shape(device, tmp_path):
     assert small["details"]["99th percentile"] >= small["us"]
     limit, median = microseconds(small["limit_us"]), microseconds(small["us"])
     assert f"| serve small | {limit} | {median}; " in cache_report.table(results)
+
+
+def test_results_for_a_missing_folder_are_refused_before_the_run(tmp_path, capsys):
+    parser = argparse.ArgumentParser()
+    add_json_option(parser)
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--json", str(tmp_path / "missing" / "results.json")])
+    assert f"--json: there is no folder {tmp_path / 'missing'}" in capsys.readouterr().err
 
 
 def test_quantizing_is_reported_with_its_error(tmp_path):
