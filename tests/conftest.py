@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import hypothesis
@@ -36,3 +37,5 @@ def pytest_collection_modifyitems(items):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if "cuda" in item.fixturenames or parameters.get("device") == "cuda":
             item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("compiles_cuda") and not importlib.util.find_spec("numba_cuda"):
+            item.add_marker(pytest.mark.skip(reason="needs numba-cuda"))

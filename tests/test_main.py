@@ -39,7 +39,6 @@ def test_precompiled_kernels_serve_a_new_process(device, tmp_path):
 
 @pytest.mark.compiles_cuda
 def test_precompiling_for_gpus_that_are_not_here(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("numba_cuda")
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
     assert (
         main(["--precompile", "nan_finder", "--device", "cuda", "--capability", "8.0", "9.0"]) == 0

@@ -1,5 +1,4 @@
 import gc
-import importlib.util
 import weakref
 
 import numba
@@ -21,7 +20,6 @@ def collector():
 
 
 @pytest.mark.compiles_cuda
-@pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda")
 def test_compiling_keeps_nothing_of_its_callers(collector):
     def first_call():
         owned = set()

@@ -1,6 +1,5 @@
 """Every CUDA kernel compiles, for the oldest GPU and for Hopper, with no GPU present."""
 
-import importlib.util
 import re
 
 import pytest
@@ -10,11 +9,7 @@ from numbakern.runtime.cuda import compiler
 from numbakern.runtime.cuda.kernel import CudaKernel
 from tests.runtime.subprocesses import run_code
 
-pytestmark = [
-    pytest.mark.compiles_cuda,
-    pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs numba-cuda"),
-]
-
+pytestmark = pytest.mark.compiles_cuda
 
 KERNELS = every_kernel(CudaKernel)
 
