@@ -224,16 +224,13 @@ def _populate(
     scratch = misses.Scratch(place.scratch(misses.scratch_bytes(keys.size))[0], keys.size)
     fbgemm_policies.clear_tallies.over_items(place, misses.TALLIES, 0, scratch)
     backend.list_misses(place, keys.size, ways, policy, backing, slots, integers(keys), scratch)
-    if listed := backend.most_misses(scratch):
-        misses.group.over_items(place, listed, 20, scratch, 0)
-        try:
-            fbgemm_policies.admit.over_items(place, listed, 150, ways, policy, slots, scratch)
-            backend.fetch(place, scratch, listed, slots, ABSENT)
-        except BaseException:  # there may be tags whose rows never came
-            place.fill_bytes(tags.target, 0xFF)
-            raise
+    try:
+        backend.settle_as_fbgemm(place, ways, policy, slots, scratch)
+    except BaseException:  # there may be tags whose rows never came
+        place.fill_bytes(tags.target, 0xFF)
+        raise
     if stats:
-        fbgemm_policies.count_keys.over_items(place, listed, 2, scratch, stats.target)
+        fbgemm_policies.count_keys.over_items(place, keys.size, 2, scratch, stats.target)
         stats.deliver()
     tags.deliver()
     rows.deliver()

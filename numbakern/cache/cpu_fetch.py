@@ -1,14 +1,10 @@
 """Copying admitted rows into their slots, on the CPU."""
 
-from typing import Any
-
 from numbakern.cache.misses import AHEAD, LISTED, NONE, Scratch, Slots, misses_in, redirect
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cpu.simd import Vec, load, prefetch_bytes, store
-from numbakern.runtime.dtypes import INT32
 from numbakern.runtime.language import Pointer, cast, helper, i64, u8
-from numbakern.runtime.place import Place
-from numbakern.runtime.sweep import TASK_ITEMS, my_items
+from numbakern.runtime.sweep import my_items
 
 _PIECE = 16
 _Piece = Vec(u8, _PIECE)
@@ -40,12 +36,3 @@ def fetch_rows(task: i64, scratch: Scratch, slots: Slots, addresses: Pointer[i64
             target = slots.rows + misses.slots[number] * slots.size
             _copy_row(target, cast(misses.sources[number], u8), misses.sizes[number])
         redirect(misses, slots, number, addresses)
-
-
-def most_misses(scratch: Any) -> int:
-    """A bound on the number of listed misses, known without waiting. Here it is exact."""
-    return int(scratch.memory[4 * LISTED : 4 * LISTED + 4].view(INT32)[0])
-
-
-def fetch(place: Place, scratch: Scratch, count: int, slots: Slots, addresses: Any) -> None:
-    fetch_rows.launch(-(-count // TASK_ITEMS), 20 * count, scratch, slots, addresses)

@@ -5,13 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache.misses import LISTED, Scratch, misses_in
+from numbakern.cache.misses import IS_GROUPED, LISTED, Scratch, group, misses_in
+from numbakern.cache.sets import State, is_lfu
 from numbakern.runtime.cuda.kernel import cuda_kernel
-from numbakern.runtime.cuda.ptx import grid_thread, wait_for_inputs
+from numbakern.runtime.cuda.ptx import block_number, grid_thread, wait_for_inputs
 from numbakern.runtime.dtypes import INT32, INT64
 from numbakern.runtime.language import Pointer, address_of, atomic_add, i32, i64, u8
 
 _THREADS = 256
+
+
+@cuda_kernel(_THREADS)
+def group_misses(state: State, scratch: Scratch) -> None:
+    """A thread owns a miss."""
+    wait_for_inputs()
+    group(i64(block_number()), scratch, i32(is_lfu(state)))
+    if grid_thread() == 0:
+        misses_in(scratch).tallies[IS_GROUPED] = 1
 
 
 @cuda_kernel(_THREADS)
@@ -39,15 +49,17 @@ def point_at_staged(
 
 
 def stage(
-    place: Any, scratch: Scratch, tables: Sequence[tuple[int, np.ndarray]], row_bytes: int
+    place: Any, state: State, scratch: Scratch, tables: Sequence[tuple[int, np.ndarray]]
 ) -> Any:
-    """Wait for the grouped misses, and upload the rows that they lack. Keep what this returns
+    """Group the misses, wait, and upload the rows that they lack. Keep what this returns
     until their readers are queued. `tables` has each mapped table's first key and unpadded rows.
     """
+    blocks, row_bytes = -(-scratch.capacity // _THREADS), state.slots.size
+    group_misses.launch(place, blocks, state, scratch)
     keys, leaders = (place.empty((scratch.capacity,), dtype) for dtype in (INT64, INT32))
     listed = place.empty((1,), INT32)
     place.fill_bytes(listed, 0)
-    list_unreachable.launch(place, -(-scratch.capacity // _THREADS), scratch, keys, leaders, listed)
+    list_unreachable.launch(place, blocks, scratch, keys, leaders, listed)
     count = int(place.download(listed)[0])
     if not count:
         return None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache import misses, policies, sets
+from numbakern.cache import misses, sets
 from numbakern.cache.plan import check_list, make_plan
 from numbakern.cache.requests import MODES, NOWHERE, Pooling, Request, batch_of
 from numbakern.cache.table import EmbeddingTable
@@ -242,16 +242,13 @@ class EmbeddingCache:
             backend.check_indices(place, state, request)
             self._raise_if_bad(place, indices, offsets, batch)
         backend.find(place, state, request, scratch, counts)
-        if missing := backend.most_misses(scratch):
-            misses.group.over_items(place, missing, 20, scratch, int(self._plan.policy == "lfu"))
-            if storage.staged:
-                staged = backend.stage(place, scratch, storage.staged, self._plan.slot_bytes)
-            try:
-                policies.admit.over_items(place, missing, 40, state, scratch)
-                backend.fetch(place, scratch, missing, state.slots, addresses)
-            except BaseException:  # there may be tags whose rows never came
-                storage.forget_rows(place)
-                raise
+        if storage.staged and capacity:
+            staged = backend.stage(place, state, scratch, storage.staged)
+        try:
+            backend.settle(place, state, scratch, addresses)
+        except BaseException:  # there may be tags whose rows never came
+            storage.forget_rows(place)
+            raise
         return request, staged
 
     def _raise_if_bad(self, place: Place, indices: Native, offsets: Native, batch: int) -> None:

@@ -24,7 +24,7 @@ from numbakern.cache.misses import (
     sort_chain,
 )
 from numbakern.runtime.language import Pointer, helper, i32, i64, local_array
-from numbakern.runtime.sweep import Sweep, add_up, my_items, prefetch, wait_for_inputs
+from numbakern.runtime.sweep import Sweep, add_up, my_items, prefetch, task_items, wait_for_inputs
 from numbakern.runtime.unrolling import unroll
 
 #: Ways in a word of a ranking, at five bits each.
@@ -81,13 +81,12 @@ def _admit_to_set(ways: Ways, policy: Policy, slots: Slots, misses: Misses, chie
         leader, place = misses.links[leader], i32(place + 1)
 
 
-@Sweep
+@helper
 def admit(task: i64, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch) -> None:
     """An item is a miss. A chief's thread owns its set's ways and its chain."""
-    wait_for_inputs()
     misses = misses_in(scratch)
     count = misses.tallies[LISTED]
-    for number in my_items(task, count):
+    for number in task_items(task, count):
         later = misses.sets[min(number + AHEAD, count - 1)] * WAYS
         for line in unroll(WAYS // 8):
             prefetch(ways.tags + (later + 8 * line))

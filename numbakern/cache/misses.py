@@ -21,7 +21,7 @@ from numbakern.runtime.language import (
     u8,
     u64,
 )
-from numbakern.runtime.sweep import Sweep, my_items, prefetch, wait_for_inputs
+from numbakern.runtime.sweep import prefetch, task_items
 from numbakern.runtime.unrolling import unroll
 
 WAYS = 32
@@ -34,8 +34,9 @@ AHEAD = 12
 
 #: A GPU fetches rows in this many ranges of keys, one after another.
 BUCKETS = 1024
-#: Places in `Misses.tallies`, after the buckets' sizes. `TICKETS` takes two.
-LISTED, JOBS, TICKETS, TALLIES = BUCKETS, BUCKETS + 1, BUCKETS + 2, BUCKETS + 4
+#: Places in `Misses.tallies`, after the buckets' sizes. The last two take two each.
+LISTED, JOBS, IS_GROUPED, TICKETS, PROGRESS = (BUCKETS + at for at in (0, 1, 2, 4, 6))
+TALLIES = BUCKETS + 8
 
 
 class Scratch(NamedTuple):
@@ -144,15 +145,14 @@ def _first_with(table: Pointer[i32], size: i64, values: Pointer[i64], number: i6
         at = at + 1 if at + 1 < size else 0
 
 
-@Sweep
+@helper
 def group(task: i64, scratch: Scratch, counts_repeats: i32) -> None:
     """An item is a miss. With `counts_repeats`, a leader's merit becomes its key's occurrences."""
-    wait_for_inputs()
     misses = misses_in(scratch)
     count = misses.tallies[LISTED]
     size = 2 * count
     by_key, by_set = misses.tables, misses.tables + size
-    for number in my_items(task, count):
+    for number in task_items(task, count):
         later = min(number + AHEAD, count - 1)
         prefetch(by_key + _first_probe(misses.keys[later], size))
         prefetch(by_set + _first_probe(misses.sets[later], size))

@@ -18,7 +18,7 @@ from numbakern.cache.misses import (
 )
 from numbakern.cache.sets import CLOCK, HISTORY, ROWS_FETCHED, State, home_of, is_lfu, scramble
 from numbakern.runtime.language import Pointer, helper, i32, i64, u8, u32
-from numbakern.runtime.sweep import Sweep, add_up, my_items, prefetch, wait_for_inputs
+from numbakern.runtime.sweep import add_up, prefetch, task_items
 from numbakern.runtime.unrolling import span, unroll
 
 #: LFU tells no larger counts apart.
@@ -130,13 +130,12 @@ def _prefetch_set(state: State, home: i64) -> None:
             prefetch(state.wear + home)
 
 
-@Sweep
+@helper
 def admit(task: i64, state: State, scratch: Scratch) -> None:
     """An item is a miss. A chief's thread owns its set's metadata and its chain."""
-    wait_for_inputs()
     misses, admitted = misses_in(scratch), 0
     count = misses.tallies[LISTED]
-    for number in my_items(task, count):
+    for number in task_items(task, count):
         _prefetch_set(state, misses.sets[min(number + AHEAD, count - 1)])
         if misses.is_chief[number]:
             admitted += _admit_to_set(state, misses, number, u32(state.counters[CLOCK]))

@@ -11,7 +11,7 @@ from numbakern.runtime.cpu import simd
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.cuda import collectives, ptx
 from numbakern.runtime.cuda.kernel import CudaKernel
-from numbakern.runtime.cuda.ptx import WARP, grid_size, grid_thread
+from numbakern.runtime.cuda.ptx import WARP, block_size, grid_size, grid_thread, thread_number
 from numbakern.runtime.language import (
     Pointer,
     atomic_add,
@@ -54,6 +54,11 @@ prefetch = helper(lambda pointer: simd.prefetch(pointer), on_gpu=lambda pointer:
 my_items = helper(
     lambda task, count: range(task * TASK_ITEMS, min((task + 1) * TASK_ITEMS, count)),
     on_gpu=lambda task, count: range(grid_thread(), count, grid_size()),
+)
+#: `my_items`, where a GPU's block is handed its task by `cuda.steps`.
+task_items = helper(
+    lambda task, count: my_items(task, count),
+    on_gpu=lambda task, count: range(task * block_size() + thread_number(), count, grid_size()),
 )
 #: ``my_chunks(task, count)`` gives the numbers of this crew's chunks.
 my_chunks = helper(

@@ -1,0 +1,75 @@
+"""Grouping, admitting and fetching a call's misses on the GPU.
+
+The host never learns whether there are any. So the steps share one launch, which is all that a call
+without misses pays for them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from numbakern.cache import fbgemm_policies, policies
+from numbakern.cache.cuda_fetch import THREADS, blocks_to_fetch, copy_rows, order_jobs
+from numbakern.cache.fbgemm_state import Policy, Ways
+from numbakern.cache.misses import IS_GROUPED, LISTED, PROGRESS, Scratch, Slots, group, misses_in
+from numbakern.cache.sets import State, is_lfu
+from numbakern.runtime.cuda.kernel import cuda_kernel
+from numbakern.runtime.cuda.ptx import wait_for_inputs
+from numbakern.runtime.cuda.steps import finish_task, take_task
+from numbakern.runtime.language import Pointer, cast, helper, i32, i64
+
+_GROUP, _ADMIT, _ORDER, _COPY, _STEPS = range(5)
+
+
+def _settler(admit: Callable[..., None]) -> Callable[..., None]:
+    """`admit` takes a task and then the `arguments`."""
+
+    @helper
+    def run_steps(
+        scratch: Scratch, slots: Slots, addresses: Pointer[i64], counts_repeats: i32, arguments: Any
+    ) -> None:
+        misses = misses_in(scratch)
+        while misses.tallies[LISTED]:
+            step, task = take_task(misses.tallies + PROGRESS, _STEPS)
+            if step == _GROUP:
+                if not misses.tallies[IS_GROUPED]:
+                    group(task, scratch, counts_repeats)
+            elif step == _ADMIT:
+                admit(task, *arguments)
+            elif step == _ORDER:
+                order_jobs(task, misses, slots, addresses)
+            elif step == _COPY:
+                copy_rows(task, misses, slots)
+            else:
+                return
+            finish_task(misses.tallies + PROGRESS)
+
+    return run_steps
+
+
+_settle, _settle_as_fbgemm = _settler(policies.admit), _settler(fbgemm_policies.admit)
+
+
+@cuda_kernel(THREADS)
+def settle_misses(state: State, scratch: Scratch, addresses: Pointer[i64]) -> None:
+    """addresses: [positions]. Each step shares out the misses among all threads."""
+    wait_for_inputs()
+    _settle(scratch, state.slots, addresses, i32(is_lfu(state)), (state, scratch))
+
+
+@cuda_kernel(THREADS)
+def settle_misses_as_fbgemm(ways: Ways, policy: Policy, slots: Slots, scratch: Scratch) -> None:
+    """Each step shares out the misses among all threads."""
+    wait_for_inputs()
+    _settle_as_fbgemm(scratch, slots, cast(0, i64), i32(0), (ways, policy, slots, scratch))
+
+
+def settle(place: Any, state: State, scratch: Scratch, addresses: Any) -> None:
+    blocks = blocks_to_fetch(place, scratch.capacity, state.slots)
+    settle_misses.launch(place, blocks, state, scratch, addresses)
+
+
+def settle_as_fbgemm(
+    place: Any, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch
+) -> None:
+    blocks = blocks_to_fetch(place, scratch.capacity, slots)
+    settle_misses_as_fbgemm.launch(place, blocks, ways, policy, slots, scratch)
