@@ -58,10 +58,11 @@ def quantized_linear(
         rounds = format_.codes is not None and not precise
         inputs, target = inputs.reshape(tokens, columns), target.reshape(tokens, rows)
         most = max(min(_MOST_INPUTS // (columns + 256), _MOST_RESULTS // rows), 1)
-        step = -(-tokens // -(-tokens // most))  # a short last piece would be rounded another way
-        for first in range(0, tokens, step):
+        pieces = -(-tokens // most)
+        for piece in range(pieces):  # all alike, since a short one is rounded another way
+            first = tokens * piece // pieces
             x_piece, y_piece = floats(inputs[first:]), floats(target[first:])
-            count = min(step, tokens - first)
+            count = tokens * (piece + 1) // pieces - first
             backend.multiply_batch(place, format_, rounds, tiles, x_piece, count, shifts, y_piece)
         return output.deliver()
 

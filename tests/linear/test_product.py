@@ -142,6 +142,14 @@ def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens, mo
     np.testing.assert_array_equal(found[::-1], expected)
 
 
+def test_no_piece_of_a_long_batch_is_rounded_as_a_short_one(cuda, monkeypatch):
+    monkeypatch.setattr(api, "_MOST_INPUTS", 34 * 512)  # ten pieces of at most 34 tokens
+    w, _, rng = layer(cuda, "q8_0", 100, 256)
+    x = cuda.array(rng.standard_normal((331, 256), np.float32))
+    exact = cuda.numpy(nk.quantized_linear(x, w, precise=True))
+    assert relative_error(cuda.numpy(nk.quantized_linear(x, w))[-20:], exact[-20:]) < 1e-3
+
+
 @pytest.mark.parametrize("qtype", ["q4_0", "q6_k", "q4_k", "mxfp4"])
 def test_scales_that_rise_and_fall_along_a_row(device, qtype):
     """Each token meets one block, and the first row's scales only rise."""
