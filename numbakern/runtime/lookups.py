@@ -12,7 +12,7 @@ from numbakern.runtime.language import Lanes, helper, i64
 
 
 def nibble_table(values: Sequence[int]) -> Callable[..., Any]:
-    """Make ``look_up(word, shift)``, from 16 values that fit a byte.
+    """Make ``look_up(word, shift)``, from 16 signed bytes. None is negative, or the first 8 are.
 
     Each byte of its result is the value for that byte's low nibble if `shift` is 0, or for its high
     one if `shift` is 4.

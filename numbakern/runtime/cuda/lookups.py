@@ -32,26 +32,24 @@ _GLOBAL_SPACE = 1
 
 
 def nibble_lookup(table: bytes) -> Callable[..., Any]:
-    a, b, c, d = struct.unpack("<4I", table)
-    is_small = max(table) < 0x80
+    a, b, c, d = struct.unpack("<4I", bytes(byte & 0x7F for byte in table))
+    is_signed = max(table) >= 0x80
+    if is_signed and not min(table[:8]) >= 0x80 > max(table[8:]):
+        raise ValueError("a table's top bits must all be clear, or be set in just its first half")
 
     @helper
-    def four(nibbles: u32, choices: u32) -> u32:
-        """`permute` picks among eight bytes, and a third one then goes by the nibbles' top bits.
-
-        For a nibble with its top bit set, it spreads a byte's sign, which clears a small one.
+    def four(nibbles: u32, flipped: u32) -> u32:
+        """`permute` picks among eight bytes. For a nibble with its top bit set, it spreads a
+        byte's top bit, which gives zero here.
         """
-        if is_small:
-            return u32(permute(a, b, nibbles) + permute(c, d, choices))
-        return permute(permute(a, b, nibbles), permute(c, d, nibbles), choices)
+        return u32(permute(a, b, nibbles) + permute(c, d, flipped))
 
     def look_up(word: u32, shift: i32) -> u32:
         """All eight nibbles are looked up, so that the calls for both shifts share the work."""
-        nibbles, choices = u32(word & 0x77777777), u32(u32(word) >> 1 & 0x44444444 | 0x32103210)
-        if is_small:
-            nibbles, choices = u32(word), u32(word ^ 0x88888888)
-        early, late = four(nibbles, choices), four(nibbles >> 16, choices >> 16)
-        return permute(early, late, 0x7531 if shift else 0x6420)
+        nibbles, flipped = u32(word), u32(word ^ 0x88888888)
+        early, late = four(nibbles, flipped), four(nibbles >> 16, flipped >> 16)
+        found = permute(early, late, 0x7531 if shift else 0x6420)
+        return u32(found | u32(flipped << 4 - shift) & 0x80808080) if is_signed else found
 
     return look_up
 
