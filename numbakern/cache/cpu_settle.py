@@ -13,7 +13,8 @@ from numbakern.runtime.operands import ABSENT
 from numbakern.runtime.place import Place
 from numbakern.runtime.sweep import TASK_ITEMS
 
-_group, _admit, _admit_as_fbgemm = map(CpuKernel, (group, policies.admit, fbgemm_policies.admit))
+_group, _admit = CpuKernel(group), CpuKernel(policies.admit)
+_admit_as_fbgemm = CpuKernel(fbgemm_policies.admit)
 
 
 def _listed(scratch: Any) -> int:

@@ -10,12 +10,14 @@ from numbakern.runtime.cuda.kernel import cuda_kernel
 from numbakern.runtime.cuda.ptx import (
     WARP,
     block_number,
+    global_loads,
     grid_thread,
     load_2_words,
     load_4_words,
     permute,
     shared_array,
     sync_block,
+    sync_warp,
     thread_number,
     wait_for_inputs,
 )
@@ -34,7 +36,6 @@ from numbakern.runtime.language import (
     to_float,
     trailing_zeros,
     u8,
-    u16,
     u32,
     word_to_float,
 )
@@ -49,12 +50,13 @@ _LONG_BAG = 48
 _QUAD = 4
 #: A lane loads this many words before it uses any.
 _WORDS_IN_FLIGHT = 16
+_read_header = global_loads[8 * HEADER_BYTES]
 _one_quad, _partials = local_array(f32, _QUAD), shared_array(f32, _QUAD * _THREADS)
 
 
 def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]:
     """The words that a quad takes, ``load(row, quad, words)`` and ``value(words, column)``."""
-    stored: Any = {8: u32, 4: u16}.get(bits, u8)
+    read_codes = global_loads[_QUAD * min(bits, 8)]
 
     @helper
     def load_fp32(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
@@ -66,7 +68,7 @@ def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]
 
     @helper
     def load_codes(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
-        words[0] = cast(row + HEADER_BYTES, stored)[quad]
+        words[0] = read_codes(address_of(row) + (HEADER_BYTES + _QUAD * bits // 8 * quad))
 
     @helper
     def fp32_value(words: Pointer[u32], column: i64) -> f32:
@@ -100,12 +102,13 @@ def _rows_adder(bits: int) -> Callable[..., Any]:
 
         A team adds its own lanes' rows. Each lane gets back what its row's bias adds to a column.
         """
-        words, header = some_words(), cast(address, u32)[0] if bits <= 8 else u32(0)
+        words, header = some_words(), _read_header(address) if bits <= 8 else u32(0)
         first = i32(lane_number() & -team_size)
         left = u32(present >> first & (1 << team_size) - 1)
         while ballot(left):
             for step in unroll(at_once):
                 load(cast(from_lane(address, first + step), u8), quad, words + step * quad_words)
+            sync_warp()  # without it, fewer of the loads are issued before the first is used
             scale = half_to_float(header) * weight if bits <= 8 else weight
             for step in unroll(at_once):
                 factor = from_lane(scale, first + step)

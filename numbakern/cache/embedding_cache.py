@@ -24,7 +24,7 @@ from numbakern.runtime.checks import (
     parse_dtype,
 )
 from numbakern.runtime.cpu.place import HOST
-from numbakern.runtime.dispatch import Backends, place_named, place_of
+from numbakern.runtime.dispatch import Backends, place_maker, place_named, place_of
 from numbakern.runtime.dtypes import FLOATS, INT64, INTEGERS, computed_as
 from numbakern.runtime.operands import ABSENT, floats, integers
 from numbakern.runtime.place import Array, Native, Output, Place
@@ -92,7 +92,7 @@ class EmbeddingCache:
         dims = [self._tables[number].dim for number in self._plan.feature_tables]
         self._dims, self._columns, self._features = sorted(set(dims)), sum(dims), len(dims)
         with place_named(device) as place:
-            self._device = place.device
+            self._device, self._make_place = place.device, place_maker(place.device)
             self._storage = updated_storage(place, self._plan, self._tables)
 
     @staticmethod
@@ -151,11 +151,11 @@ class EmbeddingCache:
             output = Output(
                 place, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
             )
-            factors = ABSENT if weights is None or mode == "none" else weights
-            pooling = Pooling(factors, floats(output.target), shape[1], MODES.index(mode))
             with self._storage.turn(place):
                 request, _staged = self._admit(place, indices, offsets, batch, counts=True)
-                if bags:
+                if bags:  # the GPU is searching meanwhile
+                    factors = ABSENT if weights is None or mode == "none" else weights
+                    pooling = Pooling(factors, floats(output.target), shape[1], MODES.index(mode))
                     BACKENDS[place].pool(place, request, pooling, bags, self._dims[-1])
             return output.deliver()
 
@@ -204,7 +204,7 @@ class EmbeddingCache:
             self._storage.clear(place)
 
     def _place(self, indices: Array, offsets: Array) -> Place:
-        return place_named(self._device, for_torch=is_torch(indices) or is_torch(offsets))
+        return self._make_place(is_torch(indices) or is_torch(offsets))
 
     def _read_bags(
         self, place: Place, indices: Array, offsets: Array

@@ -79,6 +79,7 @@ def row_in_slot(state: State, slot: i64) -> Pointer[u8]:
 
 @helper
 def note_hit(state: State, slot: i64, now: u32) -> None:
-    state.stamps[slot] = now
+    if state.stamps[slot] != now:  # a GPU also writes faster to memory that it has just read
+        state.stamps[slot] = now
     if is_lfu(state):
         atomic_add(state.uses + slot, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from numbakern.runtime.array_kinds import is_on_gpu, is_torch
 from numbakern.runtime.cpu.place import HOST, TORCH_HOST
 from numbakern.runtime.cuda import requirements
 from numbakern.runtime.place import Array, Place
+
+_DEVICE_NAMES = "'cpu', 'cuda' or 'cuda:N'"
 
 
 @functools.cache
@@ -31,19 +34,20 @@ def place_of(name: str, value: Array) -> Place:
 
 
 @functools.lru_cache(maxsize=64)
-def _parse_device(name: str) -> re.Match[str] | None:
-    return re.fullmatch(r"cpu|cuda(?::(\d+))?", name)
+def place_maker(name: str) -> Callable[[bool], Place]:
+    """``make(for_torch)``, which spares an object's calls the reading of its device's name."""
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", name)):
+        raise ValueError(f"device is {name!r}; expected {_DEVICE_NAMES}")
+    if name == "cpu":
+        return lambda for_torch: TORCH_HOST if for_torch else HOST
+    return functools.partial(_cuda_places().place_on, int(match[1]) if match[1] else None)
 
 
 def place_named(device: Any, for_torch: bool = False) -> Place:
     """Read a ``device=`` argument: "cpu", "cuda" for the current GPU, or "cuda:1"."""
-    is_name = isinstance(device, str) or type(device).__module__ == "torch"
-    if not is_name or not (match := _parse_device(str(device))):
-        error = ValueError if is_name else TypeError
-        raise error(f"device is {device!r}; expected 'cpu', 'cuda' or 'cuda:N'")
-    if match[0] == "cpu":
-        return TORCH_HOST if for_torch else HOST
-    return _cuda_places().place_on(int(match[1]) if match[1] else None, for_torch)
+    if not isinstance(device, str) and type(device).__module__ != "torch":
+        raise TypeError(f"device is {device!r}; expected {_DEVICE_NAMES}")
+    return place_maker(str(device))(for_torch)
 
 
 class Backends:

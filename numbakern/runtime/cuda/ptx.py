@@ -150,6 +150,12 @@ def _vector_access(words: int) -> tuple[Any, Any]:
 load_2_words, _ = _vector_access(2)
 load_4_words, store_4_words = _vector_access(4)
 
+#: By width in bits, these read a number at an address in global memory. Through a cast pointer, the
+#: compiler would have to allow for shared memory too.
+global_loads = {
+    bits: instruction(f"ld.global.u{bits} $0, [$1];", u32, i64, ordered=True)
+    for bits in (8, 16, 32)
+}
 #: Reads four words at an address, and leaves the L1 cache to data that is used again.
 stream_4_words = instruction(
     "ld.global.L1::no_allocate.v4.u32 {$0, $1, $2, $3}, [$4];",
