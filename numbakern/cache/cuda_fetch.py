@@ -18,7 +18,7 @@ from numbakern.cache.misses import (
 from numbakern.runtime.cuda.collectives import from_lane, lane_number, running_count
 from numbakern.runtime.cuda.ptx import (
     WARP,
-    grid_size,
+    block_count,
     load_4_words,
     shared_array,
     store_4_words,
@@ -39,6 +39,9 @@ from numbakern.runtime.sweep import task_items
 from numbakern.runtime.unrolling import span, unroll
 
 THREADS = BUCKETS // 4
+#: The blocks on a processor, and the threads of each that copy. With more of those, the reads in
+#: flight would span most of the keys.
+RESIDENT, _COPIERS = 2, THREADS // 2
 _PIECE = 16
 _bucket_starts = shared_array(i32, BUCKETS)
 
@@ -82,9 +85,11 @@ def copy_rows(task: i64, misses: Misses, slots: Slots) -> None:
     Warps take their pieces from one counter. With fixed shares they would drift apart, and the
     reads in flight would lose their order.
     """
+    if thread_number() >= _COPIERS:
+        return
     row_pieces = (slots.size + _PIECE - 1) >> 4
     pieces = misses.tallies[JOBS] * row_pieces
-    first = task * THREADS + (thread_number() & -WARP)
+    first = task * _COPIERS + (thread_number() & -WARP)
     while first < pieces:
         if first + lane_number() < pieces:
             job = (first + lane_number()) // row_pieces
@@ -94,11 +99,10 @@ def copy_rows(task: i64, misses: Misses, slots: Slots) -> None:
                 target, cast(misses.sources[number] + at, u8), i32(misses.sizes[number] - at)
             )
         if lane_number() == 0:
-            first = grid_size() + atomic_add(cast(misses.tallies + TICKETS, i64), WARP)
+            first = block_count() * _COPIERS + atomic_add(cast(misses.tallies + TICKETS, i64), WARP)
         first = from_lane(first, 0)
 
 
 def blocks_to_fetch(place: Any, rows: int, slots: Slots) -> int:
-    """With more than one for each processor, the reads in flight would span most of the keys."""
     pieces = rows * (slots.size // _PIECE + 1)
-    return min(-(-pieces // THREADS), place.gpu.multiprocessors)
+    return min(-(-pieces // _COPIERS), RESIDENT * place.gpu.multiprocessors)

@@ -186,7 +186,7 @@ def pool_bags(request: Request, pooling: Pooling, bags: i64, are_long: i32) -> N
     A *team* of lanes spans a row. Narrow rows make several teams, whose sums are added at the end.
     """
     wait_for_inputs()
-    bag, sums = i64(block_number()) if are_long else grid_thread() // WARP, _one_quad()
+    bag, sums = i64(block_number()) if are_long else grid_thread() >> 5, _one_quad()
     if bag >= bags:
         return
     feature, first, end, start, factor = open_bag(request, pooling, bag)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.cache import fbgemm_policies, policies
-from numbakern.cache.cuda_fetch import THREADS, blocks_to_fetch, copy_rows, order_jobs
+from numbakern.cache.cuda_fetch import RESIDENT, THREADS, blocks_to_fetch, copy_rows, order_jobs
 from numbakern.cache.fbgemm_state import Policy, Ways
 from numbakern.cache.misses import IS_GROUPED, LISTED, PROGRESS, Scratch, Slots, group, misses_in
 from numbakern.cache.sets import State, is_lfu
@@ -49,14 +49,14 @@ def _settler(admit: Callable[..., None]) -> Callable[..., None]:
 _settle, _settle_as_fbgemm = _settler(policies.admit), _settler(fbgemm_policies.admit)
 
 
-@cuda_kernel(THREADS)
+@cuda_kernel(THREADS, RESIDENT)
 def settle_misses(state: State, scratch: Scratch, addresses: Pointer[i64]) -> None:
     """addresses: [positions]. Each step shares out the misses among all threads."""
     wait_for_inputs()
     _settle(scratch, state.slots, addresses, i32(is_lfu(state)), (state, scratch))
 
 
-@cuda_kernel(THREADS)
+@cuda_kernel(THREADS, RESIDENT)
 def settle_misses_as_fbgemm(ways: Ways, policy: Policy, slots: Slots, scratch: Scratch) -> None:
     """Each step shares out the misses among all threads."""
     wait_for_inputs()

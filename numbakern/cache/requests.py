@@ -97,7 +97,8 @@ def open_bag(
     """
     if pooling.mode == UNPOOLED:
         return feature_at(request, bag), bag, bag + 1, bag * pooling.columns, f32(1)
-    feature = request.features + bag // request.batch * FIELDS
+    number = u32(u32(bag) // u32(request.batch))  # far quicker than with signs and 64 bits
+    feature, sample = request.features + i64(number) * FIELDS, bag - i64(number) * request.batch
     first, end = request.starts[bag], request.starts[bag + 1]
     factor = f32(1) / f32(max(end - first, 1)) if pooling.mode == MEAN else f32(1)
-    return feature, first, end, bag % request.batch * pooling.columns + feature[COLUMN], factor
+    return feature, first, end, sample * pooling.columns + feature[COLUMN], factor
