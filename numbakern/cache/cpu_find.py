@@ -13,6 +13,7 @@ from numbakern.cache.requests import (
     ROW_BYTES,
     ROWS,
     STRIDE,
+    Call,
     Request,
     clamp_offset,
     classify,
@@ -172,19 +173,17 @@ def find_rows(task: i64, state: State, request: Request, scratch: Scratch, count
             atomic_add(state.counters + counter, mine)
 
 
-def begin(
-    place: Place, state: State, request: Request, offsets: Integers, scratch: Scratch, counts: bool
-) -> None:
-    begin_call.launch(1, 0, state, request, offsets, scratch, int(counts))
+def begin(place: Place, call: Call) -> None:
+    begin_call.launch(1, 0, *call)
 
 
-def check_indices(place: Place, state: State, request: Request) -> None:
-    find_bad_index.launch(-(-request.positions // TASK_ITEMS), request.positions, state, request)
+def check_indices(place: Place, call: Call) -> None:
+    positions = call.request.positions
+    find_bad_index.launch(-(-positions // TASK_ITEMS), positions, call.state, call.request)
 
 
-def find(place: Place, state: State, request: Request, scratch: Scratch, counts: bool) -> None:
-    tasks, nanoseconds = (
-        -(-request.positions // TASK_ITEMS),
-        (10 if state.sets else 1) * request.positions,
-    )
-    find_rows.launch(tasks, nanoseconds, state, request, scratch, int(counts))
+def find(place: Place, call: Call) -> None:
+    state, request, _, scratch, counts = call
+    nanoseconds = (10 if state.sets else 1) * request.positions
+    tasks = -(-request.positions // TASK_ITEMS)
+    find_rows.launch(tasks, nanoseconds, state, request, scratch, counts)

@@ -6,7 +6,7 @@ from numbakern.cache import fbgemm_policies, policies
 from numbakern.cache.cpu_fetch import fetch_rows
 from numbakern.cache.fbgemm_state import Policy, Ways
 from numbakern.cache.misses import LISTED, Scratch, Slots, group
-from numbakern.cache.sets import State
+from numbakern.cache.requests import Call
 from numbakern.runtime.cpu.kernel import CpuKernel
 from numbakern.runtime.dtypes import INT32
 from numbakern.runtime.operands import ABSENT
@@ -21,12 +21,13 @@ def _listed(scratch: Any) -> int:
     return int(scratch.memory[4 * LISTED : 4 * LISTED + 4].view(INT32)[0])
 
 
-def settle(place: Place, state: State, scratch: Scratch, addresses: Any) -> None:
+def settle(place: Place, call: Call) -> None:
+    state, request, _, scratch, _ = call
     if count := _listed(scratch):
         tasks = -(-count // TASK_ITEMS)
         _group.launch(tasks, 20 * count, scratch, int(state.uses != ABSENT))
         _admit.launch(tasks, 40 * count, state, scratch)
-        fetch_rows.launch(tasks, 20 * count, scratch, state.slots, addresses)
+        fetch_rows.launch(tasks, 20 * count, scratch, state.slots, request.addresses)
 
 
 def settle_as_fbgemm(

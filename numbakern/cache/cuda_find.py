@@ -3,12 +3,13 @@
 from typing import Any
 
 from numbakern.cache.cuda_search import line_searcher, number_misses
-from numbakern.cache.misses import NONE, TALLIES, WAYS, Scratch, enlist, misses_in
+from numbakern.cache.misses import NONE, TALLIES, WAYS, enlist, misses_in
 from numbakern.cache.requests import (
     BAD,
     CACHED,
     NOWHERE,
     ROW_BYTES,
+    Call,
     Request,
     clamp_offset,
     classify,
@@ -36,7 +37,7 @@ from numbakern.runtime.cuda.ptx import (
     wait_for_inputs,
 )
 from numbakern.runtime.language import address_of, atomic_add, atomic_unsigned_min, i32, u32
-from numbakern.runtime.operands import Integers, read_integer
+from numbakern.runtime.operands import read_integer
 from numbakern.runtime.unrolling import span
 
 _THREADS = 256
@@ -45,11 +46,10 @@ _search_set = line_searcher(1, _THREADS)
 
 
 @cuda_kernel(_OFFSET_THREADS)
-def begin_call(
-    state: State, request: Request, offsets: Integers, scratch: Scratch, counts: i32
-) -> None:
-    """offsets: [bags + 1]. The one block repairs them into `request.starts`."""
+def begin_call(call: Call) -> None:
+    """The one block repairs the offsets into `request.starts`."""
     wait_for_inputs()
+    state, request, offsets, scratch, counts = call
     counters, bags, thread = state.counters, request.feature_count * request.batch, thread_number()
     if thread == 0:
         counters[CLOCK] += 1
@@ -88,9 +88,10 @@ def find_bad_index(state: State, request: Request) -> None:
 
 
 @cuda_kernel(_THREADS, 3)
-def find_rows(state: State, request: Request, scratch: Scratch, counts: i32) -> None:
+def find_rows(call: Call) -> None:
     """A thread owns a position. Tags are only read."""
     wait_for_inputs()
+    state, request, _, scratch, counts = call
     position, is_mine = min(grid_thread(), request.positions - 1), grid_thread() < request.positions
     index, now = read_integer(request.indices, position), u32(state.counters[CLOCK])
     misses, feature = misses_in(scratch), feature_at(request, position)
@@ -118,15 +119,17 @@ def find_rows(state: State, request: Request, scratch: Scratch, counts: i32) -> 
                 atomic_add(state.counters + counter, totals >> shift & 0x3FF)
 
 
-def begin(
-    place: Any, state: State, request: Request, offsets: Integers, scratch: Scratch, counts: bool
-) -> None:
-    begin_call.launch(place, 1, state, request, offsets, scratch, int(counts))
+def blocks_to_search(positions: int) -> int:
+    return -(-positions // _THREADS)
 
 
-def check_indices(place: Any, state: State, request: Request) -> None:
-    find_bad_index.launch(place, -(-request.positions // _THREADS), state, request)
+def begin(place: Any, call: Call) -> None:
+    begin_call.launch(place, 1, call)
 
 
-def find(place: Any, state: State, request: Request, scratch: Scratch, counts: bool) -> None:
-    find_rows.launch(place, -(-request.positions // _THREADS), state, request, scratch, int(counts))
+def check_indices(place: Any, call: Call) -> None:
+    find_bad_index.launch(place, blocks_to_search(call.request.positions), call.state, call.request)
+
+
+def find(place: Any, call: Call) -> None:
+    find_rows.launch(place, blocks_to_search(call.request.positions), call)

@@ -161,8 +161,11 @@ def _add_positions(
         else:
             _add_fp32(address, weight, present, team_size, quad, sums)
     bias = warp_sum(bias, 1, WARP)
+    if team_size < WARP:
+        for i in unroll(_QUAD):
+            sums[i] = warp_sum(sums[i], team_size, WARP)
     for i in unroll(_QUAD):
-        sums[i] = warp_sum(sums[i], team_size, WARP) + bias
+        sums[i] += bias
 
 
 @helper

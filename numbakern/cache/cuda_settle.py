@@ -11,7 +11,8 @@ from numbakern.cache import fbgemm_policies, policies
 from numbakern.cache.cuda_fetch import RESIDENT, THREADS, blocks_to_fetch, copy_rows, order_jobs
 from numbakern.cache.fbgemm_state import Policy, Ways
 from numbakern.cache.misses import IS_GROUPED, LISTED, PROGRESS, Scratch, Slots, group, misses_in
-from numbakern.cache.sets import State, is_lfu
+from numbakern.cache.requests import Call
+from numbakern.cache.sets import is_lfu
 from numbakern.runtime.cuda.kernel import cuda_kernel
 from numbakern.runtime.cuda.ptx import wait_for_inputs
 from numbakern.runtime.cuda.steps import finish_task, take_task
@@ -50,10 +51,11 @@ _settle, _settle_as_fbgemm = _settler(policies.admit), _settler(fbgemm_policies.
 
 
 @cuda_kernel(THREADS, RESIDENT)
-def settle_misses(state: State, scratch: Scratch, addresses: Pointer[i64]) -> None:
-    """addresses: [positions]. Each step shares out the misses among all threads."""
+def settle_misses(call: Call) -> None:
+    """Each step shares out the misses among all threads."""
     wait_for_inputs()
-    _settle(scratch, state.slots, addresses, i32(is_lfu(state)), (state, scratch))
+    state, request, _, scratch, _ = call
+    _settle(scratch, state.slots, request.addresses, i32(is_lfu(state)), (state, scratch))
 
 
 @cuda_kernel(THREADS, RESIDENT)
@@ -63,9 +65,9 @@ def settle_misses_as_fbgemm(ways: Ways, policy: Policy, slots: Slots, scratch: S
     _settle_as_fbgemm(scratch, slots, cast(0, i64), i32(0), (ways, policy, slots, scratch))
 
 
-def settle(place: Any, state: State, scratch: Scratch, addresses: Any) -> None:
-    blocks = blocks_to_fetch(place, scratch.capacity, state.slots)
-    settle_misses.launch(place, blocks, state, scratch, addresses)
+def settle(place: Any, call: Call) -> None:
+    blocks = blocks_to_fetch(place, call.scratch.capacity, call.state.slots)
+    settle_misses.launch(place, blocks, call)
 
 
 def settle_as_fbgemm(

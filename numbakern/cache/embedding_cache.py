@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from numbakern.cache import misses, sets
+from numbakern.cache import sets
+from numbakern.cache.admission import BACKENDS, Admission
 from numbakern.cache.plan import check_list, make_plan
-from numbakern.cache.requests import MODES, NOWHERE, Pooling, Request, batch_of
+from numbakern.cache.requests import MODES, Pooling, batch_of
 from numbakern.cache.table import EmbeddingTable
 from numbakern.cache.updates import updated_storage, write_through
 from numbakern.runtime.array_kinds import is_torch
@@ -24,12 +24,10 @@ from numbakern.runtime.checks import (
     parse_dtype,
 )
 from numbakern.runtime.cpu.place import HOST
-from numbakern.runtime.dispatch import Backends, place_maker, place_named, place_of
+from numbakern.runtime.dispatch import place_maker, place_named, place_of
 from numbakern.runtime.dtypes import FLOATS, INT64, INTEGERS, computed_as
-from numbakern.runtime.operands import ABSENT, floats, integers
+from numbakern.runtime.operands import ABSENT, floats
 from numbakern.runtime.place import Array, Native, Output, Place
-
-BACKENDS = Backends("numbakern.cache")
 
 
 @dataclass(frozen=True)
@@ -94,6 +92,7 @@ class EmbeddingCache:
         with place_named(device) as place:
             self._device, self._make_place = place.device, place_maker(place.device)
             self._storage = updated_storage(place, self._plan, self._tables)
+            self._admission = Admission(place, self._storage, self._raises)
 
     @staticmethod
     def estimate_nbytes(
@@ -152,7 +151,7 @@ class EmbeddingCache:
                 place, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
             )
             with self._storage.turn(place):
-                request, _staged = self._admit(place, indices, offsets, batch, counts=True)
+                request, _staged = self._admission.run(place, indices, offsets, batch, counts=True)
                 if bags:  # the GPU is searching meanwhile
                     factors = ABSENT if weights is None or mode == "none" else weights
                     pooling = Pooling(factors, floats(output.target), shape[1], MODES.index(mode))
@@ -164,7 +163,7 @@ class EmbeddingCache:
         with self._place(indices, offsets) as place:
             bags = self._read_bags(place, indices, offsets)
             with self._storage.turn(place):
-                self._admit(place, *bags, counts=False)
+                self._admission.run(place, *bags, counts=False)
 
     def update(self, table_number: int, rows: Array, values: Array) -> None:
         """Set these rows of a table to the floats `values`, ``[len(rows), dim]``.
@@ -221,50 +220,6 @@ class EmbeddingCache:
         if self._storage.staged:
             _refuse_capture(place, "a table is memory-mapped", "tables that the GPU can read")
         return indices, offsets, batch
-
-    def _admit(
-        self, place: Place, indices: Native, offsets: Native, batch: int, counts: bool
-    ) -> tuple[Request, Any]:
-        """Find and fetch the rows. The second result holds some of them, if it is not None."""
-        backend, storage, count = BACKENDS[place], self._storage, indices.size
-        state, capacity = storage.state, count if self._plan.sets else 0
-        starts, addresses, memory = place.scratch(
-            8 * offsets.size, 8 * count, misses.scratch_bytes(capacity)
-        )
-        scratch, staged = misses.Scratch(memory, capacity), None
-        request = Request(
-            storage.features, integers(indices), starts, addresses, count, self._features, batch
-        )
-        backend.begin(
-            place, state, request, integers(offsets), scratch, counts and not self._raises
-        )
-        if self._raises:
-            backend.check_indices(place, state, request)
-            self._raise_if_bad(place, indices, offsets, batch)
-        backend.find(place, state, request, scratch, counts)
-        if storage.staged and capacity:
-            staged = backend.stage(place, state, scratch, storage.staged)
-        try:
-            backend.settle(place, state, scratch, addresses)
-        except BaseException:  # there may be tags whose rows never came
-            storage.forget_rows(place)
-            raise
-        return request, staged
-
-    def _raise_if_bad(self, place: Place, indices: Native, offsets: Native, batch: int) -> None:
-        counters = place.download(self._storage.counters)
-        if (at := int(counters[sets.FIRST_BAD_OFFSET])) != NOWHERE:
-            raise ValueError(
-                f"offsets[{at}] is {place.download(offsets)[at]}; expected offsets that "
-                f"start at 0, never decrease and end at len(indices), which is {indices.size}"
-            )
-        if (at := int(counters[sets.FIRST_BAD_INDEX])) != NOWHERE:
-            feature = bisect.bisect_right(place.download(offsets)[:-1:batch], at) - 1
-            number = self._plan.feature_tables[feature]
-            raise IndexError(
-                f"indices[{at}] is {place.download(indices)[at]}; expected -1 or a row of "
-                f"table {number}, which has {self._tables[number].rows}"
-            )
 
 
 def _refuse_capture(place: Place, what: str, expected: str) -> None:

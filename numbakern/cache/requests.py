@@ -6,6 +6,8 @@ which is all that pooling needs.
 
 from typing import NamedTuple
 
+from numbakern.cache.misses import Scratch
+from numbakern.cache.sets import State
 from numbakern.runtime.language import Pointer, f32, helper, i32, i64, u32
 from numbakern.runtime.operands import Floats, Integers, read_integer
 
@@ -29,6 +31,17 @@ class Request(NamedTuple):
     positions: i64
     feature_count: i64
     batch: i64
+
+
+class Call(NamedTuple):
+    """What the steps before pooling take. Sharing it lets a GPU's launches be packed once."""
+
+    state: State
+    request: Request
+    offsets: Integers  # [feature_count * batch + 1] as given
+    scratch: Scratch
+    #: Whether the statistics count its hits, misses and bad input.
+    counts: i32
 
 
 class Pooling(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from cuda.bindings import driver as cu
@@ -79,24 +79,42 @@ class Launcher:
         possible = checked(cu.cuOccupancyMaxPotentialClusterSize(self._function, config))
         return min(_LARGEST_CLUSTER, 1 << max(possible, 1).bit_length() - 1)
 
+    def _launch_packed(self, stream: int, blocks: int, threads: int, cluster: int) -> None:
+        config = _configuration(stream, blocks, threads, cluster, self._is_hopper)
+        if status := cu.cuLaunchKernelEx(config, self._function, 0, _buffer.extra)[0]:
+            raise failure(status)
+
     def launch(
         self, stream: int, blocks: int, threads: int, cluster: int, arguments: tuple[Any, ...]
     ) -> None:
         self._pack(_buffer.bytes, arguments)
-        config = _configuration(stream, blocks, threads, cluster, self._is_hopper)
-        if status := cu.cuLaunchKernelEx(config, self._function, 0, _buffer.extra)[0]:
-            raise failure(status)
+        self._launch_packed(stream, blocks, threads, cluster)
 
     def bind(
         self, blocks: int, threads: int, cluster: int, arguments_for: Callable[..., tuple[Any, ...]]
     ) -> Callable[..., None]:
         """Make ``launch(place, *changing)``, which is quicker. See `partial_packer`."""
-        pack, function = partial_packer(self._parameters, arguments_for), self._function
+        pack = partial_packer(self._parameters, arguments_for)
 
         def launch(place: Any, *changing: Any) -> None:
             pack(_buffer.bytes, *changing)
-            config = _configuration(place.stream, blocks, threads, cluster, self._is_hopper)
-            if status := cu.cuLaunchKernelEx(config, function, 0, _buffer.extra)[0]:
-                raise failure(status)
+            self._launch_packed(place.stream, blocks, threads, cluster)
+
+        return launch
+
+    def bind_with(
+        self, later: Sequence[Launcher], arguments_for: Callable[..., tuple[Any, ...]]
+    ) -> Callable[..., None]:
+        """Make ``launch(stream, blocks, changing)``, which also queues the `later` kernels.
+
+        They all have the same parameters, which are packed once. `blocks` has a number for each.
+        """
+        pack, launchers = partial_packer(self._parameters, arguments_for), (self, *later)
+
+        def launch(stream: int, blocks: tuple[int, ...], changing: tuple[Any, ...]) -> None:
+            pack(_buffer.bytes, *changing)
+            for number, launcher in enumerate(launchers):
+                if blocks[number]:
+                    launcher._launch_packed(stream, blocks[number], launcher._threads, 1)
 
         return launch
