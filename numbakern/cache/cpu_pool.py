@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag
+from numbakern.cache.requests import BITS, DIM, ROW_BYTES, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
 from numbakern.runtime.cpu.features import LANES
 from numbakern.runtime.cpu.kernel import CpuKernel
@@ -42,17 +42,19 @@ from numbakern.runtime.unrolling import span, unroll
 
 #: Columns that are summed in one go. Wider rows take several.
 _SPAN = 1024
-#: How many rows ahead to prefetch, a line at a time between the additions.
-_AHEAD = 16
-#: How far ahead to ask for a bunch's first lines all at once. Each row is on another page, and
-#: only prefetches that stand close together have their addresses translated in parallel.
-_PAGES_AHEAD = 32
+#: How many rows ahead to prefetch into L1, a line at a time between the additions.
+_AHEAD = 8
+#: How far ahead to ask L2 for a bunch's rows all at once. Each is on another page, and only
+#: prefetches that stand close together have their addresses translated in parallel.
+_PAGES_AHEAD = 64
+#: Of a longer row, only this much is asked for then.
+_EARLY_BYTES = 1024
 #: With short bags, writing the result is the larger part.
 _BAGS_AHEAD = 4
 #: About how many rows a task adds up.
 _TASK_ROWS = 2048
 #: Rows are added this many at a time, to sums that stay in registers meanwhile.
-_BUNCH = 16
+_BUNCH = 32
 #: The vectors of sums in registers.
 _REGISTERS = 8
 _sums, _held_sums = local_array(f32, _SPAN), local_array(FloatVec, _REGISTERS)
@@ -152,12 +154,14 @@ _add_int8, _add_int4, _add_int2 = (_bunch_adder(bits, *_code_codec(bits)) for bi
 
 
 @helper
-def _bunch_at(request: Request, pooling: Pooling, first: i64, end: i64) -> _Bunch:
+def _bunch_at(request: Request, pooling: Pooling, first: i64, end: i64, last_byte: i64) -> _Bunch:
     size = min(end - first, _BUNCH)
     later = request.addresses + min(first + _AHEAD, request.positions - size)
     far = request.addresses + min(first + _PAGES_AHEAD, request.positions - size)
     for number in span(0, size, 1):
-        prefetch_far(cast(far[number], u8))
+        for at in span(0, last_byte, LINE):
+            prefetch_far(cast(far[number], u8) + at)
+        prefetch_far(cast(far[number], u8) + last_byte)
     weights = pooling.weights + first if address_of(pooling.weights) else pooling.weights
     return _Bunch(request.addresses + first, later, weights, size)
 
@@ -179,12 +183,13 @@ def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bag
     sums = _sums()
     for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
         feature, first, end, start, factor = open_bag(request, pooling, bag)
+        last_byte = min(feature[ROW_BYTES], _EARLY_BYTES) - 1
         for column in span(0, feature[DIM], _SPAN):
             width = min(feature[DIM] - column, _SPAN)
             for at in span(0, width, LANES):
                 store(sums + at, splat(FloatVec, 0))
             for position in range(first, end, _BUNCH):
-                bunch = _bunch_at(request, pooling, position, end)
+                bunch = _bunch_at(request, pooling, position, end, last_byte)
                 if feature[BITS] == 8:
                     _add_int8(bunch, sums, column, width)
                 elif feature[BITS] == 4:
