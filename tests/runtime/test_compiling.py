@@ -7,7 +7,6 @@ from numba.core.types.functions import BaseFunction
 
 from numbakern.cache.cuda_find import begin_call
 from numbakern.runtime.compiling import compiling
-from numbakern.runtime.cuda import compiler
 
 
 @pytest.fixture
@@ -28,16 +27,6 @@ def test_compiling_keeps_nothing_of_its_callers(collector):
         return weakref.ref(owned)
 
     assert first_call()() is None
-
-
-@pytest.mark.compiles_cuda
-def test_a_failure_leaves_numba_cuda_as_it_was():
-    begin_call.ptx((9, 0))
-    from numba.cuda.core.postproc import PostProcessor
-
-    with pytest.raises(Exception, match="No implementation of function"):
-        compiler.to_ptx(lambda number: number + "text", (numba.int64,), (9, 0), (32, 1))
-    assert PostProcessor.run.__qualname__ == "PostProcessor.run"
 
 
 @pytest.mark.parametrize("collects", [True, False])

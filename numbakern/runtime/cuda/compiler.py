@@ -53,27 +53,6 @@ def _helpers_target(cuda: Any, capability: Capability) -> Iterator[None]:
         cuda.dispatcher.get_current_device = original
 
 
-@contextlib.contextmanager
-def _lifetimes_on_demand() -> Iterator[None]:
-    """After many passes, numba-cuda works out which variables are live, for generators' sake."""
-    from numba.cuda.core import postproc
-
-    run = postproc.PostProcessor.run
-
-    def run_lazily(self: Any, emit_dels: bool = False, extend_lifetimes: bool = False) -> None:
-        code = self.func_ir
-        if emit_dels or code.is_generator:
-            return run(self, emit_dels, extend_lifetimes)
-        code.blocks = postproc.transforms.canonicalize_cfg(code.blocks)
-        code.variable_lifetime, code.generator_info = postproc.VariableLifetime(code.blocks), None
-
-    postproc.PostProcessor.run = run_lazily
-    try:
-        yield
-    finally:
-        postproc.PostProcessor.run = run
-
-
 @compiling()
 def to_ptx(
     function: Callable[..., None],
@@ -82,7 +61,7 @@ def to_ptx(
     launch_bounds: tuple[int, int],
 ) -> str:
     cuda = _numba_cuda()
-    with _helpers_target(cuda, capability), _lifetimes_on_demand():
+    with _helpers_target(cuda, capability):
         ptx, _ = cuda.compile(
             function,
             types.none(*parameters),
