@@ -15,6 +15,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("numbakern")
+hypothesis.settings.register_profile("brief", hypothesis.settings.default, max_examples=3)
 
 
 @pytest.fixture(scope="session")
