@@ -8,14 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.cache import sets
+from numbakern.cache.backends import BACKENDS
 from numbakern.cache.misses import Scratch, scratch_bytes
 from numbakern.cache.requests import NOWHERE, Call, Request
 from numbakern.cache.storage import Storage
-from numbakern.runtime.dispatch import Backends
 from numbakern.runtime.operands import Integers
 from numbakern.runtime.place import Native, Place
-
-BACKENDS = Backends("numbakern.cache")
 
 
 def _describe(

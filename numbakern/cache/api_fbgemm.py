@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from numbakern.cache import fbgemm_policies, misses
+from numbakern.cache.backends import BACKENDS
 from numbakern.cache.distinct import find_distinct
 from numbakern.cache.fbgemm_arguments import (
     INT64_RANGE,
@@ -18,12 +19,11 @@ from numbakern.cache.fbgemm_state import Backing, Bags, Policy, ways_of
 from numbakern.cache.misses import WAYS
 from numbakern.cache.requests import batch_of
 from numbakern.runtime.checks import check_flag, check_integer, check_ndim
-from numbakern.runtime.dispatch import Backends, place_of
+from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import INT32, INT64, UINT8
 from numbakern.runtime.operands import ABSENT, IN_ORDER, integers
 from numbakern.runtime.place import MOST_ENTRIES, Array, Output, Place
 
-BACKENDS = Backends("numbakern.cache")
 _NO_LIMIT = integers(MOST_ENTRIES)
 
 

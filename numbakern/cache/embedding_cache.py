@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from numbakern.cache import sets
-from numbakern.cache.admission import BACKENDS, Admission
+from numbakern.cache.admission import Admission
+from numbakern.cache.backends import BACKENDS
 from numbakern.cache.plan import check_list, make_plan
 from numbakern.cache.requests import MODES, Pooling, batch_of
 from numbakern.cache.table import EmbeddingTable
