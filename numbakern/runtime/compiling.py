@@ -12,6 +12,17 @@ from numba.core.types.functions import BaseFunction
 
 
 @contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Stand in for a part of Numba, which is as it was afterwards."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
 def _one_collection() -> Iterator[None]:
     """Numba keeps millions of small objects, which the collector would walk again and again.
 
@@ -28,8 +39,7 @@ def _one_collection() -> Iterator[None]:
             gc.enable()
 
 
-@contextlib.contextmanager
-def _calls_typed_once() -> Iterator[None]:
+def _calls_typed_once() -> contextlib.AbstractContextManager[None]:
     """Numba tries every overload of a function anew for each call, in each round of inference."""
     type_call = BaseFunction.get_call_type
     known: dict[Any, tuple[Any, Any, Any]] = {}
@@ -44,11 +54,7 @@ def _calls_typed_once() -> Iterator[None]:
             known[key] = function, signature, function.get_impl_key(signature)
         return signature
 
-    BaseFunction.get_call_type = type_call_once
-    try:
-        yield
-    finally:
-        BaseFunction.get_call_type = type_call
+    return replaced(BaseFunction, "get_call_type", type_call_once)
 
 
 @contextlib.contextmanager

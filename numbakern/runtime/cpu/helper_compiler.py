@@ -11,6 +11,12 @@ from numba.core.compiler import Compiler
 
 
 class _OnlyForLinking(JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """Numba builds a list of passes for each function, even one that is only declared."""
+        module.data_layout = self._codegen._data_layout
+        defined = [function for function in module.functions if not function.is_declaration]
+        super()._optimize_functions(SimpleNamespace(functions=defined))
+
     def _finalize_final_module(self) -> None:
         self._finalized = True
         self._codegen = SimpleNamespace(set_env=lambda *_: None)  # there is no code to give one

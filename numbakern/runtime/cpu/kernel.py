@@ -22,6 +22,7 @@ from numbakern.runtime.compiling import compiling
 from numbakern.runtime.cpu import calling, features, floats, threads  # noqa: F401
 from numbakern.runtime.kernel import Kernel
 from numbakern.runtime.language import i64
+from numbakern.runtime.lean_pipeline import lean_pipeline
 
 _OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
 
@@ -93,6 +94,7 @@ class CpuKernel(Kernel):
         # Stored code is found by its symbol, and a factory's variants would otherwise share one.
         self.function.__qualname__ = re.sub(r"\W", "_", self.name)
         arguments = types.Tuple(self.parameters[1:])
-        task = _compile(self.function, self.parameters, no_cpython_wrapper=True, _nrt=False)
+        with global_compiler_lock, lean_pipeline("numba.core"):
+            task = _compile(self.function, self.parameters, no_cpython_wrapper=True, _nrt=False)
         entry = _compile(calling.enter, (i64, i64, i64, i64, arguments), nogil=True, _nrt=False)
         return dumps((task, entry))

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from numbakern.runtime.compiling import compiling
+from numbakern.runtime.compiling import compiling, replaced
 from numbakern.runtime.cuda import requirements
+from numbakern.runtime.lean_pipeline import lean_pipeline
 
 Capability = tuple[int, int]
 
@@ -42,15 +43,10 @@ def _numba_cuda() -> Any:
     return cuda
 
 
-@contextlib.contextmanager
-def _helpers_target(cuda: Any, capability: Capability) -> Iterator[None]:
+def _helpers_target(cuda: Any, capability: Capability) -> contextlib.AbstractContextManager[None]:
     """Helpers are compiled for the current device, whatever their kernel is compiled for."""
-    original = cuda.dispatcher.get_current_device
-    cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
-    try:
-        yield
-    finally:
-        cuda.dispatcher.get_current_device = original
+    device = SimpleNamespace(compute_capability=capability)
+    return replaced(cuda.dispatcher, "get_current_device", lambda: device)
 
 
 @compiling()
@@ -61,7 +57,7 @@ def to_ptx(
     launch_bounds: tuple[int, int],
 ) -> str:
     cuda = _numba_cuda()
-    with _helpers_target(cuda, capability):
+    with _helpers_target(cuda, capability), lean_pipeline("numba.cuda.core"):
         ptx, _ = cuda.compile(
             function,
             types.none(*parameters),
