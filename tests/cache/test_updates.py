@@ -82,7 +82,8 @@ def test_any_calls_match_a_plain_model(device, policy):
             expected = nk.cache.CacheStats(model.hits, model.misses, model.rows_fetched, 0)
             assert self.cache.stats() == expected
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=25))
+    examples = min(25, settings().max_examples)
+    run_state_machine_as_test(Machine, settings=settings(max_examples=examples))
 
 
 @pytest.mark.parametrize("rows", [100, 100_000], ids=["copied", "pinned in place"])
