@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from numbakern import sampling
-from tests.sampling.rows import random_logits
 
 ROWS, VOCABULARY = 64, 20_000
 #: Each takes rows, and an array with an int64 step and one with a float in (0, 1) for each row.
+#: None may compute an argument: that array would be freed while a graph still reads it.
 CALLS = {
     "sample": lambda rows, steps, shares: sampling.sample(
         rows, temperature=shares, top_k=steps, top_p=shares, seed=steps, offset=steps
@@ -30,15 +30,13 @@ CALLS = {
         rows, steps[:, None], presence=shares
     ),
     "multinomial": lambda rows, steps, shares: sampling.multinomial_from_uniform(rows, shares),
-    "sample_index": lambda rows, steps, shares: sampling.get_sample_index(
-        rows, shares * rows[:, 0] * 2
-    ),
+    "sample_index": lambda rows, steps, shares: sampling.get_sample_index(rows, rows[:, 0]),
 }
 
 
 def inputs(device, seed):
     rng = np.random.default_rng(seed)
-    rows = np.abs(random_logits(ROWS, VOCABULARY)) / VOCABULARY
+    rows = rng.random((ROWS, VOCABULARY), np.float32) / VOCABULARY
     return [device.array(a) for a in (rows, rng.integers(2000, size=ROWS), rng.random(ROWS, "f"))]
 
 
@@ -51,7 +49,7 @@ def results_of(name, arguments):
 def test_a_graph_reads_its_arrays_anew_at_each_replay(cuda, name):
     cupy, arguments = cuda.xp, inputs(cuda, 0)
     expected = {seed: [a.get() for a in results_of(name, inputs(cuda, seed))] for seed in (1, 2)}
-    assert not np.array_equal(expected[1][0], expected[2][0]) or name == "top_k"
+    assert not np.array_equal(expected[1][0], expected[2][0])
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         results = results_of(name, arguments)
