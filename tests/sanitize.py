@@ -48,7 +48,8 @@ def pytest_runtestloop(session):
 def command(tool, job, claims):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     sanitizer += ["--target-processes", "application-only", "--report-api-errors", "no"]
-    sanitizer += ["--port", str(FIRST_PORT + PORTS_PER_JOB * job)]
+    # A backtrace has the tool walk Python's frames. A report follows its test's name in the log.
+    sanitizer += ["--show-backtrace", "no", "--port", str(FIRST_PORT + PORTS_PER_JOB * job)]
     for name in OUR_KERNELS:
         sanitizer += ["--kernel-name", f"kns={name}"]
     pytest = [sys.executable, "-u", "-m", "pytest", "-p", "tests.sanitize", f"--claims={claims}"]
@@ -69,7 +70,8 @@ def main():
         parser.error(f"--jobs is {options.jobs}; expected at least 1")
     if not shutil.which("compute-sanitizer"):
         sys.exit("error: compute-sanitizer is not on the PATH; it comes with the CUDA toolkit")
-    environment = {"BAD_INPUT_EXAMPLES": "20", **os.environ, "NUMBAKERN_REQUIRE_GPU": "1"}
+    environment = {"BAD_INPUT_EXAMPLES": "20", **os.environ}
+    environment |= {"NUMBAKERN_REQUIRE_GPU": "1", "NUMBAKERN_SANITIZER": options.tool}
     options.logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as claims:
         running = {}
@@ -87,7 +89,7 @@ def main():
         count = len(os.listdir(claims))
     if failed:
         sys.exit(f"error: a test failed or {options.tool} found a fault; see {', '.join(failed)}")
-    print(f"{options.tool} found no fault in {count} tests")
+    print(f"{options.tool} found no fault; {count} tests passed or were skipped")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def sanitize(folder, status=0, failing=None):
 
 
 def test_each_test_runs_in_one_job(tmp_path):
-    assert sanitize(tmp_path) == "racecheck found no fault in 10 tests"
+    assert sanitize(tmp_path) == "racecheck found no fault; 10 tests passed or were skipped"
     assert len(list(tmp_path.glob("*.ran"))) == 10
 
 

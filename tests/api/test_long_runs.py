@@ -10,6 +10,7 @@ import numbakern as nk
 from numbakern.runtime.dispatch import place_named
 from tests.api.calls import call_named, converted
 from tests.devices import resident_bytes
+from tests.sanitized import unless_sanitized
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, and lazy zeros")
 IN_THE_LOOP = ("sample", "quantized_linear", "lookup, skip", "lru_cache_populate_byte", "softmax")
@@ -28,6 +29,7 @@ def memory_in_use(device):
     return np.array([resident_bytes(), on_gpu, sys.getallocatedblocks()])
 
 
+@unless_sanitized("the tool's own memory would count")
 def test_memory_is_flat_over_a_hundred_thousand_calls(device):
     calls = [call_named(name, device) for name in IN_THE_LOOP]
     calls = [(function, converted(arguments, device.array)) for function, arguments in calls]

@@ -1,6 +1,7 @@
 """What `lookup` returns, which never depends on what is cached."""
 
 import threading
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -164,12 +165,15 @@ def test_a_table_is_pinned_in_place_while_any_cache_uses_it(cuda):
     table = nk.EmbeddingTable.from_float(np.ones((100_000, 4)), "fp32")
     caches = [nk.EmbeddingCache([table], device="cuda") for _ in range(2)]
     caches.pop()
-    assert is_pinned(table.data.ctypes.data)
+    middle = table.data[50_000].ctypes.data  # its ends share their pages with other data
+    assert is_pinned(middle)
     assert caches[0].lookup([99_999], [0, 1]).tolist() == [[1] * 4]
+    last = weakref.ref(caches[0])
     stranger = threading.Thread(target=caches.clear)  # it has no CUDA context
     stranger.start()
     stranger.join()
-    assert not is_pinned(table.data.ctypes.data)
+    assert last() is None
+    assert not is_pinned(middle)
 
 
 def test_a_table_that_is_already_pinned_is_read_where_it_is(cuda):

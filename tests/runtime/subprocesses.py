@@ -4,11 +4,17 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
+from tests.sanitized import TOOL
+
 ROOT = Path(__file__).parents[2]
 
 
 def run_python(*arguments, **environment):
     """What a fresh interpreter prints. It must succeed."""
+    if TOOL:
+        pytest.skip(f"under {TOOL}, a child process would not be checked")
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | {name: str(value) for name, value in environment.items()},

@@ -8,6 +8,7 @@ import pytest
 
 import numbakern as nk
 from tests.linear.reference import random_weights
+from tests.sanitized import unless_sanitized
 
 
 @pytest.fixture
@@ -31,14 +32,14 @@ def inputs(cuda, start):
     return cuda.array(np.arange(start, start + 64), np.int32), cuda.array(np.arange(65))
 
 
+@unless_sanitized("keeping the GPU busy takes minutes")
 def test_calls_queue_on_the_current_stream_without_waiting(cuda, pipeline):
     cupy, (ids, offsets), (later_ids, _) = cuda.xp, inputs(cuda, 0), inputs(cuda, 100)
     expected = pipeline(later_ids, offsets).tolist()
     busy = cupy.zeros(2**28, np.float32)
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        for _ in range(
-            2
-        ):  # the first round fills this stream's memory pool and loads CuPy's kernels
+        # The first round fills this stream's memory pool and loads CuPy's kernels.
+        for _ in range(2):
             cupy.cuda.Device().synchronize()
             ids.fill(0)
             for _ in range(300):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import numbakern as nk
 from tests.sampling import reference
 from tests.sampling.rows import SEEDS, is_near_a_cut, logit_rows
+from tests.sanitized import repeats
 
 pytestmark = pytest.mark.kernels
 
@@ -29,7 +30,7 @@ def draw_many(device, row, count, **settings):
 
 
 def assert_follows(device, row, count, seed, **settings):
-    tokens = draw_many(device, row, count, seed=seed, **settings)
+    tokens = draw_many(device, row, repeats(count), seed=seed, **settings)
     assert (
         reference.p_value(tokens, reference.distribution(row, **settings)) > reference.SIGNIFICANCE
     )

@@ -8,6 +8,7 @@ import pytest
 import numbakern as nk
 from tests.sampling import reference
 from tests.sampling.rows import EVERY_PATH, SHAPED, random_logits, shaped, special_rows
+from tests.sanitized import repeats
 
 pytestmark = pytest.mark.kernels
 INF, NAN = np.inf, np.nan
@@ -66,18 +67,18 @@ def test_kept_sets_of_logits(device, row, settings, kept):
 
 @pytest.mark.parametrize("kind", SHAPED)
 @pytest.mark.parametrize("k", [2, 100, 257, 700, 1100])
-@pytest.mark.parametrize("draws_at_once", [4, 25_000])  # a cluster to a row, and one block
+@pytest.mark.parametrize("draws_at_once", [4, repeats(25_000)])  # a cluster to a row, and one block
 def test_top_k_keeps_exactly_the_first_k(device, kind, k, draws_at_once):
     row = shaped(kind, 20_011)
     logits, seen = device.array(row[None]), []
-    for offset in range(1 if draws_at_once > 4 else 100):
+    for offset in range(1 if draws_at_once > 4 else repeats(100, 8)):
         indices = device.xp.zeros(draws_at_once, np.int32)
         seen.append(
             nk.sample(logits, indices=indices, top_k=k, temperature=1e6, seed=1, offset=offset)
         )
     drawn = set(device.numpy(device.xp.concatenate(seen)).tolist())
     first = set(reference.order_of(row)[:k].tolist())
-    assert drawn == first if draws_at_once > 4 or k == 2 else drawn <= first
+    assert drawn == first if draws_at_once > 20 * k or k == 2 else drawn <= first
 
 
 def test_the_largest_vocabulary(device):
@@ -177,7 +178,7 @@ def test_a_seeded_request_ignores_the_thread_count(filters):
 
 @pytest.mark.parametrize("filters", EVERY_PATH, ids=str)
 def test_both_devices_draw_the_same_tokens(cuda, filters):
-    logits, indices = random_logits(8, 128_512), np.arange(8000) % 8
+    logits, indices = random_logits(8, 128_512), np.arange(repeats(8000)) % 8
     on_cpu = nk.sample(logits, indices=indices, seed=6, **filters)
     on_gpu = nk.sample(cuda.array(logits), indices=cuda.array(indices), seed=6, **filters)
     assert np.mean(on_cpu != on_gpu.get()) < 1e-3
