@@ -12,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.sanitized import TOOL
+
 #: The sanitizer listens on the first free port from its own, and jobs would race for one.
 FIRST_PORT, PORTS_PER_JOB = 49152, 100
 #: Parts of the names of our kernels. Checking CuPy's and torch's too would only take longer.
@@ -20,11 +22,10 @@ OUR_KERNELS = ("numbakern", "reverse_and_count")
 
 def pytest_addoption(parser):
     parser.addoption("--claims", type=Path, help="a folder that the jobs share")
-    parser.addoption("--exact-allocations", action="store_true", help="turn CuPy's pool off")
 
 
-def pytest_configure(config):
-    if config.option.exact_allocations:  # or an overrun would land inside the pool, unreported
+def pytest_configure():
+    if TOOL == "memcheck":  # an overrun inside CuPy's pool would go unreported
         import cupy
 
         cupy.cuda.set_allocator(None)
@@ -55,7 +56,7 @@ def command(tool, job, claims):
     pytest = [sys.executable, "-u", "-m", "pytest", "-p", "tests.sanitize", f"--claims={claims}"]
     # After a fault on the GPU, a job would go on to claim and fail every test that is left.
     pytest += ["--maxfail=5", "-v", "-m", "gpu", "--hypothesis-profile=brief"]
-    return sanitizer + pytest + ["--exact-allocations"] * (tool == "memcheck")
+    return sanitizer + pytest
 
 
 def main():
