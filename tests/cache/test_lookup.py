@@ -165,8 +165,8 @@ def test_a_table_is_pinned_in_place_while_any_cache_uses_it(cuda):
     table = nk.EmbeddingTable.from_float(np.ones((100_000, 4)), "fp32")
     caches = [nk.EmbeddingCache([table], device="cuda") for _ in range(2)]
     caches.pop()
-    middle = table.data[50_000].ctypes.data  # its ends share their pages with other data
-    assert is_pinned(middle)
+    start, middle = (table.data[row].ctypes.data for row in (0, 50_000))
+    assert is_pinned(start) and is_pinned(middle)
     assert caches[0].lookup([99_999], [0, 1]).tolist() == [[1] * 4]
     last = weakref.ref(caches[0])
     stranger = threading.Thread(target=caches.clear)  # it has no CUDA context
@@ -174,6 +174,7 @@ def test_a_table_is_pinned_in_place_while_any_cache_uses_it(cuda):
     stranger.join()
     assert last() is None
     assert not is_pinned(middle)
+    assert not is_pinned(start)  # whose page may hold other data too
 
 
 def test_a_table_that_is_already_pinned_is_read_where_it_is(cuda):
