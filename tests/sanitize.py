@@ -18,17 +18,29 @@ from tests.sanitized import TOOL
 FIRST_PORT, PORTS_PER_JOB = 49152, 100
 #: Parts of the names of our kernels. Checking CuPy's and torch's too would only take longer.
 OUR_KERNELS = ("numbakern", "reverse_and_count")
+OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 def pytest_addoption(parser):
     parser.addoption("--claims", type=Path, help="a folder that the jobs share")
 
 
+def allocate_without_a_pool(size):
+    import cupy
+
+    try:
+        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status == OUT_OF_MEMORY:  # the pool raises a MemoryError, and tests expect one
+            raise MemoryError(f"the GPU has no room for {size} bytes") from error
+        raise
+
+
 def pytest_configure():
     if TOOL == "memcheck":  # an overrun inside CuPy's pool would go unreported
         import cupy
 
-        cupy.cuda.set_allocator(None)
+        cupy.cuda.set_allocator(allocate_without_a_pool)
 
 
 def pytest_runtestloop(session):
