@@ -63,6 +63,7 @@ def command(tool, job, claims):
     sanitizer += ["--target-processes", "application-only", "--report-api-errors", "no"]
     # A backtrace has the tool walk Python's frames. A report follows its test's name in the log.
     sanitizer += ["--show-backtrace", "no", "--port", str(FIRST_PORT + PORTS_PER_JOB * job)]
+    sanitizer += ["--launch-timeout", "600"]  # imports can outlast the default of 10 s
     for name in OUR_KERNELS:
         sanitizer += ["--kernel-name", f"kns={name}"]
     pytest = [sys.executable, "-u", "-m", "pytest", "-p", "tests.sanitize", f"--claims={claims}"]
