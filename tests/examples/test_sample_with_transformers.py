@@ -2,6 +2,8 @@ import importlib
 
 import pytest
 
+from tests.sanitized import TOOL
+
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 tiny_llama = importlib.import_module("tests.examples.tiny_llama")
 example = importlib.import_module("sample_with_transformers")
@@ -9,6 +11,8 @@ example = importlib.import_module("sample_with_transformers")
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_greedy_decoding_matches_generate(device, tmp_path, dtype):
+    if TOOL == "racecheck" and dtype is torch.bfloat16:
+        pytest.skip("under racecheck, torch's first bfloat16 linear layer faults on its own")
     folder = tiny_llama.write_folder(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device.name)
     prompt = torch.tensor([[5, 80, 33], [7, 7, 200]], device=device.name)
