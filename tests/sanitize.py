@@ -16,7 +16,7 @@ from tests.sanitized import TOOL
 
 #: The sanitizer listens on the first free port from its own, and jobs would race for one.
 FIRST_PORT, PORTS_PER_JOB = 49152, 100
-#: Parts of the names of our kernels. Checking CuPy's and torch's too would only take longer.
+#: Parts of the names of our kernels. Without this filter, racecheck reports races in cuDNN.
 OUR_KERNELS = ("numbakern", "reverse_and_count")
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 

@@ -174,7 +174,7 @@ def test_a_table_is_pinned_in_place_while_any_cache_uses_it(cuda):
     stranger.join()
     assert last() is None
     assert not is_pinned(middle)
-    assert not is_pinned(start)  # whose page may hold other data too
+    assert not is_pinned(start)
 
 
 def test_a_table_that_is_already_pinned_is_read_where_it_is(cuda):
