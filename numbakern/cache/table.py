@@ -59,13 +59,14 @@ class EmbeddingTable:
     ) -> EmbeddingTable:
         """Encode floats ``[rows, dim]``, padding each row to a multiple of `row_alignment` bytes.
 
-        A row that the type cannot hold raises `ValueError`.
+        An integer row gives each value back within half of its scale. A row that the type cannot
+        hold raises `ValueError`.
         """
         row_type = row_types.check_row_type(row_type)
         source = _host_matrix("values", values, FLOATS)
 
         def encode(part: slice) -> tuple[np.ndarray, np.ndarray]:
-            return row_types.encode(HOST.dense(source[part], FLOAT32), row_type)
+            return row_types.encode(source[part], row_type)
 
         return cls._encoded(
             "values", (len(source), source.shape[1]), row_type, row_alignment, encode
@@ -78,7 +79,8 @@ class EmbeddingTable:
         """Copy what torch's ``embedding_bag_byte_prepack`` ("int8"), ``embedding_bag_4bit_prepack``
         ("int4") or ``embedding_bag_2bit_prepack`` ("int2") gives.
 
-        An 8-bit row's float32 scale and bias are rounded to float16. The others are exact.
+        An 8-bit row has a float32 scale and bias, so its values are encoded again, as by
+        `from_float`. The others are exact.
         """
         row_type = row_types.check_row_type(row_type)
         trailer = row_types.TORCH_TRAILERS[
@@ -97,7 +99,7 @@ class EmbeddingTable:
             shape,
             row_type,
             row_alignment,
-            lambda part: row_types.from_torch(source[part], trailer),
+            lambda part: row_types.from_torch(source[part], row_type),
         )
 
     @classmethod
@@ -118,9 +120,10 @@ class EmbeddingTable:
         for part in _row_ranges(rows, dim):
             encoded, failed = encode(part)
             if failed.any():
+                limit = "float32" if row_type == "fp32" else "float16"
                 raise ValueError(
                     f"{name} has a number that {row_type} cannot hold in row "
-                    f"{part.start + failed.argmax()}; expected finite values within float16's range"
+                    f"{part.start + failed.argmax()}; expected finite values within {limit}'s range"
                 )
             data[part, : encoded.shape[1]], data[part, encoded.shape[1] :] = encoded, 0
         return cls(data, row_type, dim)

@@ -5,6 +5,7 @@ import pytest
 
 import numbakern as nk
 from tests.cache.fbgemm_module import fbgemm_module
+from tests.cache.hard_rows import assert_within_half_a_step, hard_rows
 from tests.cache.reference import ROW_TYPES
 
 torch = pytest.importorskip("torch")
@@ -24,6 +25,30 @@ def test_torch_s_prepacked_bags(device, row_type, name, tolerance):
     found = nk.EmbeddingCache([table], device=device.name).lookup([8999, 3, 4], [0, 2, 3])
     expected = op("rowwise_offsets")(packed, torch.tensor([8999, 3, 4]), torch.tensor([0, 2]))
     np.testing.assert_allclose(device.numpy(found), expected, atol=2 * tolerance + 1e-6)
+
+
+def test_torch_s_small_and_offset_8_bit_rows_are_within_half_a_step():
+    packed = torch.ops.quantized.embedding_bag_byte_prepack(torch.tensor(hard_rows()).float())
+    values = torch.ops.quantized.embedding_bag_byte_unpack(packed).numpy()
+    table = nk.EmbeddingTable.from_torch_prepacked(packed, "int8")
+    rounding = np.spacing(np.abs(values).max(axis=1, keepdims=True))  # of torch's own decoding
+    assert_within_half_a_step(table, values, rounding)
+
+
+def test_torch_s_ordinary_8_bit_rows_keep_their_codes():
+    values = torch.randn(500, 24, generator=torch.Generator().manual_seed(0))
+    packed = torch.ops.quantized.embedding_bag_byte_prepack(values)
+    table = nk.EmbeddingTable.from_torch_prepacked(packed, "int8", row_alignment=1)
+    np.testing.assert_array_equal(table.data[:, 4:], packed[:, :24])
+
+
+@pytest.mark.parametrize("bits", [4, 2])
+def test_torch_s_narrow_rows_are_exact_whatever_their_values(bits):
+    prepack = getattr(torch.ops.quantized, f"embedding_bag_{bits}bit_prepack")
+    unpack = getattr(torch.ops.quantized, f"embedding_bag_{bits}bit_unpack")
+    packed = prepack(torch.tensor(hard_rows()).float())
+    table = nk.EmbeddingTable.from_torch_prepacked(packed, f"int{bits}")
+    np.testing.assert_array_equal(table.to_float(), unpack(packed))
 
 
 @pytest.mark.parametrize(("mode", "is_weighted"), [("sum", False), ("sum", True), ("mean", False)])

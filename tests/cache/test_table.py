@@ -1,8 +1,12 @@
+import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.cache import reference
+from tests.cache.hard_rows import INTEGER_TYPES, assert_within_half_a_step, hard_rows
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,53 @@ def test_a_round_trip_is_within_half_a_step(device, row_type, steps, dim):
     assert np.abs(table.to_float() - values).max() <= 1 / steps + (
         1.5e-3 if "int" in row_type else 0
     )
+
+
+@pytest.mark.parametrize("row_type", INTEGER_TYPES)
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.bfloat16])
+def test_small_offset_and_constant_rows_are_within_half_a_step(row_type, dtype):
+    values = hard_rows().astype(dtype)
+    assert_within_half_a_step(nk.EmbeddingTable.from_float(values, row_type), values)
+
+
+@pytest.mark.parametrize("row_type", INTEGER_TYPES)
+@given(row=st.lists(st.floats(-65504, 65504), min_size=1, max_size=9), shrink=st.integers(0, 40))
+def test_any_row_is_within_half_a_step(row_type, row, shrink):
+    values = np.array([row, np.ldexp(row, -shrink), row[0] + np.ldexp(row, -shrink)])
+    values = values.clip(-65504, 65504)
+    assert_within_half_a_step(nk.EmbeddingTable.from_float(values, row_type), values)
+
+
+@pytest.mark.parametrize("row_type", INTEGER_TYPES)
+def test_updated_rows_are_within_half_a_step(device, row_type):
+    values = hard_rows().astype(np.float32)
+    table = nk.EmbeddingTable.from_float(np.zeros_like(values), row_type)
+    cache, rows = nk.EmbeddingCache([table], device=device.name), np.arange(len(values))
+    cache.update(0, rows, values)
+    assert_within_half_a_step(table, values)
+    found = cache.lookup(device.array(rows), device.array([0, len(rows)]), mode="none")
+    np.testing.assert_array_equal(device.numpy(found), table.to_float())
+
+
+def test_int8_rows_of_small_values_keep_their_precision():
+    values = 1e-5 * np.random.default_rng(0).standard_normal((200, 64), np.float32)
+    found = nk.EmbeddingTable.from_float(values, "int8").to_float()
+    assert np.linalg.norm(found - values) < 0.01 * np.linalg.norm(values)
+
+
+@pytest.mark.parametrize("row_type", reference.ROW_TYPES)
+@pytest.mark.parametrize("value", [1e39, -1e39, 1e308])
+def test_float64_beyond_a_type_is_refused(row_type, value):
+    limit = "float32" if row_type == "fp32" else "float16"
+    with pytest.raises(ValueError, match=f"{row_type} cannot hold in row 1.*{limit}'s range"):
+        nk.EmbeddingTable.from_float(np.array([[0, 1], [value, 1]]), row_type)
+
+
+@pytest.mark.parametrize(("row_type", "dtype"), [("fp32", np.float32), ("fp16", np.float16)])
+def test_float_rows_round_once_and_keep_special_values(row_type, dtype):
+    values = np.array([[1 + 2**-11 + 2**-40, np.inf, -np.inf, np.nan]])
+    found = nk.EmbeddingTable.from_float(values, row_type).to_float()
+    np.testing.assert_array_equal(found, values.astype(dtype))
 
 
 @pytest.mark.parametrize(
