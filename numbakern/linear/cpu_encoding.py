@@ -29,7 +29,7 @@ from numbakern.runtime.language import (
 from numbakern.runtime.operands import Floats, floats, read_float
 from numbakern.runtime.unrolling import span
 
-_HALF_INFINITY, _INFINITY = 0x7C00, float("inf")
+_HALF_INFINITY, _INFINITY, _SMALLEST_HALF = 0x7C00, float("inf"), 2.0**-24
 #: No type with halves reaches this far, and up to here a fit's sums stay finite.
 _BEYOND_HALVES = 1e9
 _Q8_0_BYTES = Q8_0.block_bytes
@@ -38,13 +38,32 @@ _one_group, _one_word = local_array(f32, GROUP), local_array(IntVec, 1)
 _one_block, _all_fields = local_array(FloatVec, _MOST_WEIGHTS), local_array(IntVec, _MOST_FIELDS)
 
 
+@helper
+def _write_q8_0_codes(weights: Pointer[f32], inverse: f32, codes: Pointer[i8]) -> None:
+    for i in range(GROUP):
+        scaled = weights[i] * inverse
+        whole = i32(scaled)  # ggml rounds halves away from zero
+        codes[i] = whole + i32(f32(2) * (scaled - f32(whole)))
+
+
+@helper
+def _is_worse_than_zeros(weights: Pointer[f32], scale: f32, codes: Pointer[i8]) -> bool:
+    excess = 0.0  # the sum of (decoded - weight)^2 - weight^2, in float64
+    for i in range(GROUP):
+        decoded = np.float64(codes[i]) * scale
+        excess += decoded * (decoded - 2.0 * weights[i])
+    return excess > 0
+
+
 @CpuKernel
 def encode_q8_0(
     row: i64, values: Floats, blocks: i64, data: Pointer[u8], failed: Pointer[u8]
 ) -> None:
     """values: [rows, blocks * 32]. data: [rows, blocks * 34]. failed: [rows]. A task owns a row.
 
-    At eight bits a search gains little, so this writes the same bytes as ggml.
+    At eight bits a search gains little, so this writes the same bytes as ggml. Those codes suit the
+    scale before it is rounded, and rounding to the smallest half can double it. Where they are then
+    worse than zeros, they are chosen again for the half.
     """
     weights = _one_group()
     for block in range(row * blocks, (row + 1) * blocks):
@@ -58,11 +77,10 @@ def encode_q8_0(
             failed[row] = 1
             return
         inverse = f32(1) / scale if scale > f32(1e-36) else f32(0)
-        target[0], target[1] = half, half >> 8
-        for i in range(GROUP):
-            scaled = weights[i] * inverse
-            whole = i32(scaled)  # ggml rounds halves away from zero
-            cast(target, i8)[2 + i] = whole + i32(f32(2) * (scaled - f32(whole)))
+        target[0], target[1], codes = half, half >> 8, cast(target, i8) + 2
+        _write_q8_0_codes(weights, inverse, codes)
+        if half == 1 and _is_worse_than_zeros(weights, f32(_SMALLEST_HALF), codes):
+            _write_q8_0_codes(weights, f32(1 / _SMALLEST_HALF), codes)
 
 
 @helper

@@ -2,7 +2,7 @@
 
 A *level* is what a code stands for before it is scaled. Each part is first fitted with a float
 scale and offset. The block's halves are then set so that its largest part fits, and each part takes
-the best of the integers near its floats.
+the best of the integers near its floats. A block that this leaves no better than zeros is zeros.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +29,10 @@ from numbakern.runtime.unrolling import span
 #: A part's extreme weight is tried at this many levels to either side of the extreme level.
 _TRIES = 9
 _MOST_PARTS = 16
+#: Below this many times the smallest half, rounding down would clip the largest part by over 3%.
+_COARSE_HALVES = 16
+#: A fit must leave less than this share of the error of zeros. The rest covers the sums' rounding.
+_WORTH_KEEPING = 0.999
 _for_each_part = local_array(FloatVec, _MOST_PARTS)
 
 
@@ -168,10 +172,16 @@ def _fit_part(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
 
 @helper
 def _block_half(
-    of_parts: Pointer[Any], ends: Range, sign: f32, scheme: Scheme
+    of_parts: Pointer[Any], ends: Range, sign: f32, round_up_below: i32, scheme: Scheme
 ) -> tuple[Lanes, Lanes]:
-    """A half's bits, and `sign` times its value."""
-    bits = float_to_half(_peak(of_parts, scheme.block_parts) / _far_end(ends) * sign)
+    """A half's bits, and `sign` times its value.
+
+    It is the nearest half, but rounds away from zero below `round_up_below` times the smallest.
+    """
+    wanted = _peak(of_parts, scheme.block_parts) / _far_end(ends) * sign
+    bits = float_to_half(wanted)
+    outward = select(_magnitude(wanted) > _magnitude(half_to_float(bits)), bits + 1, bits)
+    bits = select(bits & 0x7FFF > round_up_below - 1, bits, outward)
     return bits, half_to_float(bits) * sign
 
 
@@ -186,8 +196,11 @@ def _block_power(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
 @helper
 def _choose_integers(
     weights: Pointer[Any], wanted: Any, of_block: Any, scheme: Scheme
-) -> tuple[Lanes, Lanes]:
-    """`wanted` is the part's fitted scale and offset, and `of_block` the block's."""
+) -> tuple[Lanes, Lanes, Lanes]:
+    """A part's integer scale and offset, and its squared error with them.
+
+    `wanted` is the part's fitted scale and offset, and `of_block` the block's.
+    """
     near_scale, near_offset = _ratio(wanted[0], of_block[0]), _ratio(wanted[1], of_block[1])
     best_scale = _nearest_integer(near_scale, scheme.part_scales)
     best_offset = _nearest_integer(near_offset, scheme.part_offsets)
@@ -199,7 +212,7 @@ def _choose_integers(
         best_scale = select(least > error, scale, best_scale)
         best_offset = select(least > error, offset, best_offset)
         least = at_most(error, least)
-    return best_scale, best_offset
+    return best_scale, best_offset, least
 
 
 @helper
@@ -216,22 +229,43 @@ def _write_codes(
 
 
 @helper
+def _clear_if_useless(weights: Pointer[Any], error: Lanes, scheme: Scheme, fields: Fields) -> None:
+    """With an offset, or no level at zero, even the smallest halves can overshoot tiny weights."""
+    squares = _every(0)
+    for i in span(0, scheme.block_parts * scheme.part_weights, 1):
+        squares = fma(weights[i], weights[i], squares)
+    is_useful = squares * f32(_WORTH_KEEPING) > error
+    fields.scale[0] = select(is_useful, fields.scale[0], 0)
+    fields.offset[0] = select(is_useful, fields.offset[0], 0)
+
+
+@helper
 def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
     """Gives the sum of the block's floats' magnitudes, which is infinite if a half overflows."""
     scales, offsets, count = _for_each_part(), _for_each_part(), scheme.part_weights
+    # Parts' integers make up for halves that are too large. A lone part only needs a scale above 0.
+    coarse = i32(_COARSE_HALVES if scheme.block_parts > 1 else 0)
     if scheme.has_power_scale:
         fields.scale[0], scale = _block_power(weights, scheme)
         scales[0], offsets[0] = scale, _every(0)
     else:
         for part in span(0, scheme.block_parts, 1):
             scales[part], offsets[part] = _fit_part(weights + part * count, scheme)
-        fields.scale[0], scale = _block_half(scales, scheme.part_scales, f32(1), scheme)
-    fields.offset[0], offset = _block_half(offsets, scheme.part_offsets, scheme.offset_sign, scheme)
+        fields.scale[0], scale = _block_half(
+            scales, scheme.part_scales, f32(1), i32(max(coarse, 1)), scheme
+        )
+    fields.offset[0], offset = _block_half(
+        offsets, scheme.part_offsets, scheme.offset_sign, coarse, scheme
+    )
+    error = _every(0)
     for part in span(0, scheme.block_parts, 1):
         own, wanted = weights + part * count, (scales[part], offsets[part])
-        part_scale, part_offset = _choose_integers(own, wanted, (scale, offset), scheme)
+        part_scale, part_offset, part_error = _choose_integers(own, wanted, (scale, offset), scheme)
+        error = error + part_error
         fields.part_scales[part] = truncate(part_scale - scheme.part_scales.lowest)
         fields.part_offsets[part] = truncate(part_offset - scheme.part_offsets.lowest)
         codes = fields.codes + part * count
         _write_codes(own, part_scale * scale, part_offset * offset, scheme, codes)
+    if not scheme.has_power_scale:  # whose nearest level is never farther than its zero
+        _clear_if_useless(weights, error, scheme, fields)
     return _magnitude(scale) + _magnitude(offset)

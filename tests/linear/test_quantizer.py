@@ -73,6 +73,50 @@ def test_flat_blocks_and_lone_weights(qtype):
     assert not round_trip(values, qtype)[0].any()
 
 
+def tiny_weights():
+    """Rows of several shapes, at sizes that take every type's scales through underflow."""
+    rng = np.random.default_rng(0)
+    sizes = np.append(np.logspace(-45, -11, 70), np.logspace(-10, -3, 280))[:, None]
+    normal = rng.standard_normal((len(sizes), 256))
+    shapes = [
+        *(normal, np.abs(normal), -np.abs(normal), normal + 5, normal - 5, np.sign(normal)),
+        *(normal**5, normal * (normal > 2), np.ones(256), normal * np.logspace(-4, 0, 256)),
+    ]
+    # Q8_0's scale is just over half of the smallest half here, so that rounding doubles it.
+    doubled = normal / np.abs(normal).reshape(-1, 8, 32).max(axis=2).repeat(32, axis=1)
+    doubled *= 127 * 2.0**-25 * rng.uniform(1, 1.003, sizes.shape)
+    return np.vstack([*(sizes * shape for shape in shapes), doubled]).astype(np.float32)
+
+
+def is_worse_than_zeros(found, values, block):
+    found, values = (array.astype(np.float64).reshape(-1, block) for array in (found, values))
+    return ~(((found - values) ** 2).sum(axis=1) <= (values**2).sum(axis=1))
+
+
+@pytest.mark.parametrize("qtype", ["f32", "f16", "bf16", *GGML_ERRORS])
+def test_no_block_of_tiny_weights_is_worse_than_zeros(qtype):
+    values, block = tiny_weights(), reference.block_weights(qtype)
+    assert not is_worse_than_zeros(round_trip(values, qtype), values, block).any()
+
+
+def test_q8_0_leaves_ggmls_bytes_only_where_they_are_worse_than_zeros():
+    values = tiny_weights()
+    values = values[np.abs(values).max(axis=1) > 1e-20]  # ggml's 1 / scale must not overflow
+    theirs = gguf.quantize(values, reference.ggml_type("q8_0"))
+    is_worse = is_worse_than_zeros(reference.decode(theirs, "q8_0"), values, 32)
+    differs = (nk.quantize(values, "q8_0").to_ggml() != theirs).reshape(-1, 34).any(axis=1)
+    assert is_worse.any()
+    np.testing.assert_array_equal(differs, is_worse)
+
+
+@pytest.mark.parametrize("qtype", ["q6_k", "q5_k", "q4_k", "q3_k", "q2_k"])
+@pytest.mark.parametrize("deviation", [3e-6, 1e-5, 1e-4])
+def test_parts_scales_make_up_for_a_block_scale_that_underflows(qtype, deviation):
+    values = deviation * np.random.default_rng(0).standard_normal((64, 256), np.float32)
+    error = reference.relative_error(round_trip(values, qtype), values)
+    assert error < 1.25 * GGML_ERRORS[qtype][0]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
 def test_any_float_dtype_on_either_device(device, dtype):
     values = np.random.default_rng(0).standard_normal((256, 5)).astype(dtype)
