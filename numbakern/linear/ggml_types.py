@@ -1,8 +1,9 @@
-"""The ggml types that have kernels, and finding one by its name or id."""
+"""ggml's types: those that have kernels, and the names and sizes of all."""
 
-import enum
 import numbers
 from typing import Any
+
+import numpy as np
 
 from numbakern.linear.format import Format
 from numbakern.linear.types_32 import IQ4_NL, MXFP4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
@@ -19,6 +20,17 @@ QUANTIZED = (
     *(IQ4_XS, IQ3_S, IQ3_XXS, IQ2_XXS),
 )
 FORMATS = (*PLAIN, *QUANTIZED)
+#: The dtype of each type that NumPy can hold, by id. Integers and float64 are never weights.
+DTYPES: dict[int, np.dtype] = {format_.ggml_id: dtype for format_, dtype in PLAIN.items()} | {
+    ggml_id: np.dtype(code)
+    for ggml_id, code in {24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8"}.items()
+}
+#: Types that the `gguf` package lacks: those that ggml has dropped, and its newest.
+_OTHER_NAMES = {
+    4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8",
+    36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8", 42: "Q2_0", 43: "F8_E4M3",
+}  # fmt: skip
+_Q8_1_ID, _Q8_1_BLOCK = 9, (32, 36)
 
 
 def format_of(qtype: Any) -> Format:
@@ -32,10 +44,19 @@ def format_of(qtype: Any) -> Format:
     raise ValueError(f"qtype is {_describe(qtype)}, which has no kernel; expected one of {names}")
 
 
+def block_of(ggml_id: int) -> tuple[int, int]:
+    """The weights and the bytes in a block. A type too new to have a known size has 0 bytes."""
+    from gguf import GGML_QUANT_SIZES
+
+    if ggml_id == _Q8_1_ID:  # the package counts its two halves as floats
+        return _Q8_1_BLOCK
+    return GGML_QUANT_SIZES.get(ggml_id, (1, 0))
+
+
 def _describe(qtype: Any) -> str:
     if isinstance(qtype, str):
         return repr(qtype)
     from gguf import GGMLQuantizationType
 
-    known: dict[int, enum.Enum] = {member.value: member for member in GGMLQuantizationType}
-    return known[qtype].name if qtype in known else str(qtype)
+    names = _OTHER_NAMES | {member.value: member.name for member in GGMLQuantizationType}
+    return names.get(qtype, str(qtype))

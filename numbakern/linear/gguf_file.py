@@ -6,48 +6,22 @@ import contextlib
 import math
 import mmap
 import os
-import re
 import weakref
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from numbakern.linear.api import dequantize
-from numbakern.linear.format import Format
-from numbakern.linear.ggml_types import PLAIN, format_of
-from numbakern.linear.gguf_header import Tensor, check_start, read_header
+from numbakern.linear.ggml_types import DTYPES, PLAIN, format_of
+from numbakern.linear.gguf_header import Tensor
+from numbakern.linear.gguf_parts import Part, Stamp, map_parts
 from numbakern.linear.matrix import QuantizedMatrix
 from numbakern.runtime.dispatch import place_named
-from numbakern.runtime.dtypes import UINT8
+from numbakern.runtime.dtypes import FLOAT32, UINT8
 from numbakern.runtime.locks import fork_safe_lock
 from numbakern.runtime.progress import with_progress
-
-_PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
-
-
-class _Part(NamedTuple):
-    data: mmap.mmap
-    metadata: dict[str, Any]
-    tensors: list[Tensor]
-
-
-def _map_part(path: Path) -> _Part:
-    with path.open("rb") as file:
-        check_start(path, file.read(64))
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return _Part(data, *read_header(path, data))
-
-
-def _all_parts(path: Path, count: int) -> Iterator[Path]:
-    named = _PART_NAME.fullmatch(path.name)
-    if not named:
-        raise ValueError(
-            f"{path} is one of {count} parts; expected a name like x-00001-of-{count:05}.gguf"
-        )
-    for number in range(1, count + 1):
-        yield path.with_name(f"{named[1]}-{number:05}-of-{count:05}.gguf")
 
 
 def _drop_pages(data: mmap.mmap, start: int, size: int) -> None:
@@ -61,6 +35,26 @@ def _lend(data: mmap.mmap, start: int, size: int) -> np.ndarray:
     if size and hasattr(mmap, "MADV_DONTNEED"):
         weakref.finalize(lent, _drop_pages, data, start, size).atexit = False
     return lent
+
+
+def _is_weights(tensor: Tensor) -> bool:
+    """Whether it is a matrix, or a stack of them."""
+    if len(tensor.shape) == 1 or not all(tensor.shape):
+        return False
+    if tensor.ggml_id in DTYPES:
+        return DTYPES[tensor.ggml_id] in PLAIN.values() and len(tensor.shape) <= 3
+    return math.prod(tensor.shape[:-3]) == 1  # some writers pad every shape with ones
+
+
+def _read_array(tensor: Tensor, data: mmap.mmap) -> np.ndarray:
+    """A copy, which later changes to the file do not reach. Quantized values become float32."""
+    if not all(tensor.shape):
+        return np.empty(tensor.shape, DTYPES.get(tensor.ggml_id, FLOAT32))
+    stored = _lend(data, tensor.start, tensor.nbytes)
+    if tensor.ggml_id in DTYPES:
+        return stored.copy().view(DTYPES[tensor.ggml_id]).reshape(tensor.shape)
+    rows = stored.reshape(math.prod(tensor.shape[:-1]), -1)
+    return dequantize(QuantizedMatrix(rows, tensor.ggml_id)).reshape(tensor.shape)
 
 
 class _Items(ItemsView[str, Any]):
@@ -80,17 +74,32 @@ class _Values(ValuesView[Any]):
 class GgufModel(Mapping[str, Any]):
     """A file's tensors by name, and its `metadata`.
 
-    A 2-D tensor is a `QuantizedMatrix`, a 1-D one an array, and a 3-D one a tuple of matrices. Each
-    is built, and moved to the device, when it is first asked for.
+    2-D weights are a `QuantizedMatrix`, and 3-D ones a tuple of matrices. Any other tensor is an
+    array. Each is built, and moved to the device, when it is first asked for.
+
+    A pickle holds the file's path and the device, and refuses to load once the file has changed.
     """
 
-    def __init__(
-        self, metadata: dict[str, Any], tensors: dict[str, tuple[Tensor, mmap.mmap]], device: str
-    ) -> None:
-        self.metadata = metadata
-        self._tensors, self._device = tensors, device
+    def __init__(self, parts: list[Part], device: str) -> None:
+        self.metadata: dict[str, Any] = {}
+        self._tensors: dict[str, tuple[Tensor, mmap.mmap]] = {}
+        homes: dict[str, Path] = {}
+        for part in parts:
+            for key, value in part.metadata.items():
+                self.metadata.setdefault(key, value)
+            for tensor in part.tensors:
+                if first := homes.get(tensor.name):
+                    cause = "is damaged" if first == part.path else f"does not go with {first}"
+                    raise ValueError(
+                        f"{part.path} {cause}: the model has tensor {tensor.name!r} twice"
+                    )
+                self._tensors[tensor.name], homes[tensor.name] = (tensor, part.data), part.path
+        self._stamps, self._device = {part.path: part.stamp for part in parts}, device
         self._built: dict[str, Any] = {}
         self._lock = fork_safe_lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_unchanged, (self._stamps, self._device)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
@@ -114,56 +123,44 @@ class GgufModel(Mapping[str, Any]):
         return _Values(self)
 
     def _build(self, tensor: Tensor, data: mmap.mmap) -> Any:
-        try:
-            format_ = format_of(tensor.ggml_id)
-        except ValueError as error:
-            raise ValueError(f"tensor {tensor.name!r} cannot be loaded: {error}") from None
-        *outer, columns = tensor.shape
-        row_bytes = format_.row_bytes(columns)
-        if not outer:
-            return self._vector(_lend(data, tensor.start, row_bytes), format_)
-        if math.prod(outer[:-2]) != 1:
-            raise ValueError(
-                f"tensor {tensor.name!r} has {len(tensor.shape)} dimensions; expected 3 at most"
-            )
+        if tensor.ggml_id not in DTYPES:
+            try:
+                format_of(tensor.ggml_id)
+            except ValueError as error:
+                raise ValueError(f"tensor {tensor.name!r} cannot be loaded: {error}") from None
+        if not _is_weights(tensor):
+            values = _read_array(tensor, data)
+            with place_named(self._device) as place:
+                return place.upload(values)
+        count, rows = math.prod(tensor.shape[:-2]), tensor.shape[-2]
+        size = tensor.nbytes // count
 
         def matrix(number: int) -> QuantizedMatrix:
-            size = outer[-1] * row_bytes
-            rows = _lend(data, tensor.start + number * size, size).reshape(outer[-1], row_bytes)
-            return QuantizedMatrix(rows, format_.name).to(self._device)
+            stored = _lend(data, tensor.start + number * size, size).reshape(rows, -1)
+            return QuantizedMatrix(stored, tensor.ggml_id).to(self._device)
 
-        if len(outer) == 1:
+        if len(tensor.shape) == 2:
             return matrix(0)
-        return tuple(map(matrix, with_progress(range(outer[-2]), f"Loading {tensor.name}")))
+        return tuple(map(matrix, with_progress(range(count), f"Loading {tensor.name}")))
 
-    def _vector(self, data: np.ndarray, format_: Format) -> Any:
-        if format_ in PLAIN:
-            values = data.view(PLAIN[format_])
-        else:
-            values = dequantize(QuantizedMatrix(data[None], format_.name))[0]
-        with place_named(self._device) as place:
-            return place.upload(values)
+
+def _load_unchanged(stamps: dict[Path, Stamp], device: str) -> GgufModel:
+    for path, stamp in stamps.items():
+        if (found := Stamp.of(path)) != stamp:
+            raise ValueError(
+                f"{path} has changed since the pickled model loaded it: it has {found}; "
+                f"expected {stamp}. Call load_gguf for the new file"
+            )
+    return load_gguf(next(iter(stamps)), device)
 
 
 def load_gguf(path: str | os.PathLike[str], device: Any = "cpu") -> GgufModel:
     """Map a GGUF file, or all the parts of a split one given any part.
 
-    A file that is truncated, damaged, big-endian or not GGUF raises `ValueError`. So does asking
-    for a tensor whose type has no kernel; the other tensors still load.
+    A file that is truncated, damaged, big-endian, not GGUF or the wrong part raises `ValueError`.
+    So does asking for a tensor whose type has no kernel; the other tensors still load.
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path is of type {type(path).__name__}; expected a file's path")
-    place, path = place_named(device), Path(path)
-    given = _map_part(path)
-    parts, count = [given], given.metadata.get("split.count", 1)
-    if isinstance(count, int) and count > 1:
-        parts = [given if part == path else _map_part(part) for part in _all_parts(path, count)]
-    metadata: dict[str, Any] = {}
-    tensors = {}
-    for part in parts:
-        metadata |= {key: value for key, value in part.metadata.items() if key not in metadata}
-        for tensor in part.tensors:
-            if tensor.name in tensors:
-                raise ValueError(f"{path} is damaged: it has tensor {tensor.name!r} twice")
-            tensors[tensor.name] = tensor, part.data
-    return GgufModel(metadata, tensors, place.device)
+    place = place_named(device)
+    return GgufModel(map_parts(Path(path)), place.device)

@@ -6,12 +6,15 @@ that it does not know.
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from numbakern.linear.ggml_types import block_of
 
 #: Each type of number, by its id, as `struct` and NumPy both spell it.
 _NUMBERS = {
@@ -29,7 +32,11 @@ _NUMBERS = {
 }
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_MOST_DIMENSIONS, _DEEPEST_ARRAY, _USUAL_ALIGNMENT = 4, 8, 32
+#: ggml computes on 4 dimensions, but files also hold such things as 5-D convolution kernels.
+_MOST_DIMENSIONS = 16
+_DEEPEST_ARRAY, _USUAL_ALIGNMENT = 8, 32
+#: No bytes bound the other sizes of an empty tensor. Beyond this product, they are damage.
+_LARGEST_EMPTY = 1 << 36
 
 
 class Tensor(NamedTuple):
@@ -38,6 +45,12 @@ class Tensor(NamedTuple):
     #: Outermost size first, which is the reverse of the file's order.
     shape: tuple[int, ...]
     start: int
+
+    @property
+    def nbytes(self) -> int:
+        """0 for a type of unknown size."""
+        weights, size = block_of(self.ggml_id)
+        return math.prod(self.shape) // weights * size
 
 
 class _Reader:
@@ -109,21 +122,27 @@ def check_start(path: Path, start: bytes) -> None:
 
 
 def _check_extent(reader: _Reader, tensor: Tensor) -> None:
-    from gguf import GGML_QUANT_SIZES
-
-    # Of a type that is too new to have a known size, only the start can be checked.
-    weights, size = GGML_QUANT_SIZES.get(tensor.ggml_id, (1, 0))
+    weights, _ = block_of(tensor.ggml_id)
     if tensor.shape[-1] % weights:
         raise reader.damaged(
             f"tensor {tensor.name!r} has rows of {tensor.shape[-1]}; "
             f"expected a multiple of {weights}"
         )
-    count = math.prod(tensor.shape)
-    if not count:  # no bytes bound its other sizes, so the file's size does
-        reader.require(
-            math.prod(max(length, 1) for length in tensor.shape), f"tensor {tensor.name!r}"
-        )
-    reader.require(tensor.start + count // weights * size, f"tensor {tensor.name!r}")
+    if all(tensor.shape):
+        reader.require(tensor.start + tensor.nbytes, f"tensor {tensor.name!r}")
+    elif (claimed := math.prod(filter(None, tensor.shape))) > _LARGEST_EMPTY:
+        reader.require(claimed, f"tensor {tensor.name!r}")
+
+
+def _check_disjoint(reader: _Reader, tensors: list[Tensor]) -> None:
+    filled = sorted((tensor for tensor in tensors if all(tensor.shape)), key=lambda t: t.start)
+    for first, second in itertools.pairwise(filled):
+        end = first.start + max(first.nbytes, 1)  # of an unknown type, only the start is known
+        if second.start < end:
+            raise reader.damaged(
+                f"tensor {second.name!r} starts at byte {second.start} and overlaps "
+                f"{first.name!r}; expected it at {end} or later"
+            )
 
 
 def read_header(path: Path, data: Any) -> tuple[dict[str, Any], list[Tensor]]:
@@ -141,8 +160,15 @@ def read_header(path: Path, data: Any) -> tuple[dict[str, Any], list[Tensor]]:
     alignment = metadata.get("general.alignment", _USUAL_ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
         raise reader.damaged(f"its alignment is {alignment!r}; expected a power of two")
+    for tensor in tensors:
+        if tensor.start % alignment:
+            raise reader.damaged(
+                f"tensor {tensor.name!r} has the misaligned offset {tensor.start}; "
+                f"expected a multiple of {alignment}"
+            )
     first = -(-reader.at // alignment) * alignment
     tensors = [tensor._replace(start=first + tensor.start) for tensor in tensors]
     for tensor in tensors:
         _check_extent(reader, tensor)
+    _check_disjoint(reader, tensors)
     return metadata, tensors

@@ -1,10 +1,13 @@
 import contextlib
+import os
+import pickle
 import re
 import struct
 import sys
 from pathlib import Path
 
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -69,6 +72,49 @@ def test_every_kind_of_tensor_loads(device, path):
     np.testing.assert_array_equal(device.numpy(model["experts"][1].to_ggml()), MATRICES["q4_k"][3:])
 
 
+def write_tensors(path, tensors, qtype=None, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for name, values in tensors.items():
+        writer.add_tensor(name, values, raw_dtype=qtype and reference.ggml_type(qtype))
+    finish(writer)
+    return path
+
+
+def test_tensors_that_are_not_weights_load_as_arrays(device, tmp_path):
+    rng, arrays = np.random.default_rng(0), {}
+    for dtype in ("int8", "int16", "int32", "int64", "float64", "float32", "float16"):
+        shapes = [(5,), (3, 2, 1, 4), (1, 2, 3, 32), (6, 4, 1, 2, 2), (0,), (0, 10**6), (3, 0, 32)]
+        for shape in shapes + ([] if dtype in ("float32", "float16") else [(3, 32), (2, 3, 5)]):
+            arrays[f"{dtype} {shape}"] = rng.uniform(-100, 100, shape).astype(dtype)
+    model = nk.load_gguf(write_tensors(tmp_path / "model.gguf", arrays), device.name)
+    assert list(model) == list(arrays)
+    for name, found in model.items():
+        np.testing.assert_array_equal(device.numpy(found), arrays[name], strict=True)
+
+
+def test_bfloat16_arrays_keep_their_dtype(tmp_path):
+    values = np.arange(24).reshape(2, 3, 2, 2).astype(ml_dtypes.bfloat16)
+    path = write_tensors(tmp_path / "model.gguf", {"stem": values.view(np.uint8)}, "bf16")
+    np.testing.assert_array_equal(nk.load_gguf(path)["stem"], values, strict=True)
+
+
+def test_quantized_tensors_of_other_shapes(device, tmp_path):
+    data = MATRICES["q4_k"]
+    tensors = {"deep": data.reshape(2, 3, 1, -1), "padded": data.reshape(1, 2, 3, -1)}
+    path = write_tensors(tmp_path / "model.gguf", tensors | {"empty": data[:0]}, "q4_k")
+    model, values = nk.load_gguf(path, device.name), reference.decode(data, "q4_k")
+    for name, expected in {"deep": values.reshape(2, 3, 1, -1), "empty": values[:0]}.items():
+        np.testing.assert_array_equal(device.numpy(model[name]), expected, strict=True)
+    np.testing.assert_array_equal(device.numpy(model["padded"][1].to_ggml()), data[3:])
+
+
+def test_an_array_does_not_change_with_the_file(path):
+    norm = nk.load_gguf(path)["norm"]
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    np.testing.assert_array_equal(norm, NORM)
+
+
 def test_metadata_is_what_the_gguf_package_reads(path):
     fields = gguf.GGUFReader(path).fields.items()
     expected = {key: field.contents() for key, field in fields if not key.startswith("GGUF.")}
@@ -90,6 +136,22 @@ def test_a_type_too_new_to_have_a_name_fails_alone(path):
     np.testing.assert_array_equal(model["norm"], NORM)
 
 
+UNSUPPORTED = {
+    member.value: member.name
+    for member in gguf.GGMLQuantizationType
+    if member.name.lower() not in (*QTYPES, "i8", "i16", "i32", "i64", "f64")
+} | {31: "Q4_0_4_4", 42: "Q2_0", 43: "F8_E4M3"}
+
+
+@pytest.mark.parametrize(("ggml_id", "name"), UNSUPPORTED.items())
+def test_every_type_without_a_kernel_is_named(path, ggml_id, name):
+    overwrite(path, "f32", 20, "I", ggml_id)
+    model = nk.load_gguf(path)
+    with pytest.raises(ValueError, match=f"'f32'.* {name}, which has no kernel"):
+        model["f32"]
+    np.testing.assert_array_equal(model["norm"], NORM)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -102,6 +164,10 @@ def test_a_type_too_new_to_have_a_name_fails_alone(path):
         (("q4_k", 12, "Q", 2**62), "truncated or damaged.*'q4_k'"),
         (("experts", 4, "QQQ", 0, 0, 2**40), "truncated or damaged.*'experts'"),
         (("q4_k", -4, "4s", b"q5_k"), "'q5_k' twice"),
+        (("f16", 24, "Q", 6146), "'f16' has the misaligned offset 6146; expected a multiple of 32"),
+        (("f16", 24, "Q", 6112), "'f16' starts at .* overlaps 'f32'"),
+        (("norm", 16, "Q", 0), "'norm' starts at .* overlaps 'f32'"),
+        (("f32", 12, "Q", 7), "'f16' starts at .* overlaps 'f32'"),
     ],
 )
 def test_a_damaged_header_is_refused(path, change, cause):
@@ -173,6 +239,71 @@ def test_any_part_of_a_split_file_loads_them_all(tmp_path):
     parts[1].unlink()
     with pytest.raises(FileNotFoundError, match="00002-of-00003"):
         nk.load_gguf(parts[0])
+
+
+def write_parts(folder, names="abcdef", per_part=2):
+    folder.mkdir(exist_ok=True)
+    write_tensors(folder / "m.gguf", dict.fromkeys(names, NORM), split_max_tensors=per_part)
+    return sorted(folder.iterdir())
+
+
+def test_parts_may_be_named_in_capitals(tmp_path):
+    parts = [part.rename(part.with_suffix(".GGUF")) for part in write_parts(tmp_path)]
+    assert list(nk.load_gguf(parts[1])) == list("abcdef")
+
+
+@pytest.mark.parametrize(
+    ("names", "per_part", "number", "cause"),
+    [
+        ("abcdef", 2, 2, "is not part 2 of 3.*split.no is 2; expected 1"),
+        ("uvwxyz", 3, 1, "is not part 2 of 3.*split.count is 2; expected 3"),
+        ("uv", 0, 0, "is not part 2 of 3.*split.count is None; expected 3"),
+        ("vwxyz", 2, 1, "is not part 2 of 3.*split.tensors.count is 5; expected 6"),
+        ("cdabef", 2, 1, "does not go with .*00001-of-00003.*'a' twice"),
+    ],
+)
+def test_a_wrong_part_is_refused_by_name(tmp_path, names, per_part, number, cause):
+    parts = write_parts(tmp_path / "ours")
+    write_parts(tmp_path / "other", names, per_part)[number].replace(parts[1])
+    with pytest.raises(ValueError, match=f"00002-of-00003.gguf {cause}"):
+        nk.load_gguf(parts[0])
+
+
+def test_parts_that_lack_a_tensor_are_refused(tmp_path):
+    parts = write_parts(tmp_path / "ours", "abcdefg", 3)
+    for part in parts:
+        overwrite(part, "split.tensors.count", 4, "i", 8)
+    with pytest.raises(ValueError, match=r"1 in m-00003-of-00003\.gguf; expected 8"):
+        nk.load_gguf(parts[0])
+
+
+@pytest.mark.parametrize("name", ["m.gguf", "m-00001-of-00002.gguf", "m-00004-of-00003.gguf"])
+def test_a_misnamed_part_is_refused(tmp_path, name):
+    renamed = write_parts(tmp_path)[0].rename(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name} is one of 3 parts"):
+        nk.load_gguf(renamed)
+
+
+def test_a_model_pickles_as_its_path_and_device(device, path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    model = nk.load_gguf(path.name, device.name)
+    w, pickled = model["f32"], pickle.dumps(model)
+    monkeypatch.chdir(path.parent.parent)
+    copy = pickle.loads(pickled)
+    assert len(pickled) < w.nbytes and copy.metadata == model.metadata
+    assert copy["f32"].device == w.device
+    np.testing.assert_array_equal(device.numpy(copy["f32"].to_ggml()), MATRICES["f32"])
+
+
+@pytest.mark.parametrize("keeps_size", [False, True])
+def test_a_pickle_refuses_a_part_that_has_changed(tmp_path, keeps_size):
+    parts = write_parts(tmp_path)
+    pickled, before = pickle.dumps(nk.load_gguf(parts[1])), parts[2].stat()
+    assert list(pickle.loads(pickled)) == list("abcdef")
+    parts[2].write_bytes(parts[2].read_bytes()[:-8] + bytes(8 if keeps_size else 40))
+    os.utime(parts[2], ns=(before.st_atime_ns, before.st_mtime_ns + keeps_size * 10**9))
+    with pytest.raises(ValueError, match=r"00003-of-00003\.gguf has changed"):
+        pickle.loads(pickled)
 
 
 def test_a_file_cut_anywhere_is_called_truncated(path):
