@@ -11,7 +11,7 @@ from bench import cache, cache_workload, linear, quantizing, sampling
 from bench.harness import Result, WrongResultError, measure
 from bench.reports import add_json_option, as_json
 from bench.setting import Setting
-from numbakern.runtime import hardware
+from numbakern.runtime.host import hardware
 
 FAMILIES = {"sampling": sampling, "linear": linear, "quantizing": quantizing, "cache": cache}
 _COLUMNS = "| {:<10} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {:<28} | {}"

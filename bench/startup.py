@@ -14,7 +14,7 @@ import tempfile
 from bench.reports import Views, add_json_option, as_json
 from bench.tables import Results, markdown
 from numbakern import CudaUnavailableError
-from numbakern.runtime import hardware
+from numbakern.runtime.host import hardware
 
 _PROGRAM = """
 import time

@@ -3,11 +3,14 @@
 The arrays choose the device. Importing this compiles nothing and loads nothing of CUDA.
 """
 
+# First, so that it sees the sources as they are when the rest is imported.
+from numbakern.runtime.jit import disk_cache as _  # noqa: F401  # isort: skip
+
 from numbakern import cache, sampling
 from numbakern.cache import EmbeddingCache, EmbeddingTable
 from numbakern.linear import QuantizedMatrix, dequantize, load_gguf, quantize, quantized_linear
-from numbakern.runtime.cpu.threads import get_num_threads, set_num_threads
-from numbakern.runtime.cuda.requirements import CudaUnavailableError
+from numbakern.runtime.host.cpu.threads import get_num_threads, set_num_threads
+from numbakern.runtime.requirements import CudaUnavailableError
 from numbakern.sampling import sample
 
 __version__ = "0.1.0"

@@ -12,9 +12,10 @@ from tqdm import tqdm
 import numbakern as nk
 from numbakern.demo import DEMOS, Stage
 from numbakern.precompile import Target, default_workers, precompile
-from numbakern.runtime import hardware, kernel_cache
-from numbakern.runtime.cuda.requirements import OLDEST_CAPABILITY
-from numbakern.runtime.dispatch import place_named
+from numbakern.runtime.host import hardware
+from numbakern.runtime.host.dispatch import context_on
+from numbakern.runtime.jit import disk_cache
+from numbakern.runtime.requirements import OLDEST_CAPABILITY
 
 
 def _run_on(device: str) -> bool:
@@ -76,13 +77,13 @@ def _precompile(options: argparse.Namespace, devices: list[str]) -> int:
     targets += [(capability, capability) for capability in options.capability or ()]
     try:
         if "cuda" in devices and not options.capability:
-            place: Any = place_named("cuda")
-            targets.append((place.gpu.features, place.gpu.capability))
+            context: Any = context_on("cuda")
+            targets.append((context.gpu.features, context.gpu.capability))
         count = precompile(targets, options.precompile, options.jobs or default_workers())
     except (ValueError, nk.CudaUnavailableError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    print(f"{count} kernels are in {kernel_cache.folder()}")
+    print(f"{count} kernels are in {disk_cache.folder()}")
     return 0
 
 

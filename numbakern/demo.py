@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 
 import numbakern as nk
-from numbakern.runtime.dispatch import place_named
+from numbakern.runtime.host.dispatch import context_on
 
 
 class Demo(NamedTuple):
@@ -28,15 +28,15 @@ class Stage:
 
     def __init__(self, device: str) -> None:
         self.device, self.rng = device, np.random.default_rng(0)
-        self._place: Any = place_named(device)
+        self._context: Any = context_on(device)
 
     def put(self, array: np.ndarray) -> Any:
-        with self._place as place:
-            return place.upload(array)
+        with self._context as context:
+            return context.result(context.upload(array))
 
     def get(self, array: Any) -> np.ndarray:
-        with self._place as place:
-            return place.download(array)
+        with self._context as context:
+            return context.download(context.view("array", array))
 
     def microseconds(self, call: Callable[[], Any], repeats: int = 20) -> float:
         rounds = []
@@ -44,9 +44,9 @@ class Stage:
             start = time.perf_counter()
             for _ in range(repeats):
                 call()
-            if self._place.is_gpu:
-                with self._place as place:
-                    place.wait()
+            if self._context.is_gpu:
+                with self._context as context:
+                    context.wait()
             rounds.append((time.perf_counter() - start) / repeats * 1e6)
         return statistics.median(rounds)
 

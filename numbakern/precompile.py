@@ -13,28 +13,22 @@ import numba
 from tqdm import tqdm
 
 from numbakern.inventory import every_kernel
-from numbakern.runtime import kernel_cache
-from numbakern.runtime.cpu.kernel import CpuKernel, stored_pool
-from numbakern.runtime.cuda.compiler import Capability
-from numbakern.runtime.cuda.kernel import CudaKernel
+from numbakern.runtime import jit
+from numbakern.runtime.jit import disk_cache
 
 #: What a GPU's code may use and what it must run on, or None for this CPU.
-Target = tuple[Capability, Capability] | None
+Target = tuple[jit.Capability, jit.Capability] | None
 #: Each worker takes up to a gigabyte.
 _MOST_WORKERS = 16
 
 
 @functools.cache
 def _kernels(is_gpu: bool) -> dict[str, Any]:
-    return every_kernel(CudaKernel if is_gpu else CpuKernel)
+    return every_kernel(jit.CudaKernel if is_gpu else jit.CpuKernel)
 
 
 def _compile(name: str, target: Target) -> None:
-    if target is None:
-        stored_pool()
-        _kernels(False)[name].code()
-    else:
-        _kernels(True)[name].code(*target)
+    _kernels(target is not None)[name].code(*target or ())
 
 
 def default_workers() -> int:
@@ -49,13 +43,15 @@ def precompile(targets: Sequence[Target], parts: Sequence[str], workers: int) ->
             raise ValueError(f"no kernel's name contains {part!r}; expected a word such as 'q4_k'")
     jobs = [job for job in jobs if not parts or any(part in job[0] for part in parts)]
     try:
-        kernel_cache.folder().mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=kernel_cache.folder()).close()
+        disk_cache.folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=disk_cache.folder()).close()
     except OSError as error:
         raise ValueError(
-            f"{kernel_cache.folder()} cannot be written ({error.strerror}); "
+            f"{disk_cache.folder()} cannot be written ({error.strerror}); "
             "set NUMBAKERN_CACHE_DIR to a folder that can"
         ) from None
+    for function in every_kernel(jit.HostFunction).values():
+        function.code()
     pool = ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("spawn"))
     try:
         done = as_completed([pool.submit(_compile, *job) for job in jobs])

@@ -7,7 +7,7 @@ import mmap
 import numpy as np
 
 import numbakern as nk
-from numbakern.runtime.dispatch import place_named
+from numbakern.runtime.host.dispatch import context_on
 
 
 class Cpu:
@@ -59,7 +59,7 @@ def resident_bytes():
 @functools.cache
 def why_no_gpu():
     try:
-        place_named("cuda")
+        context_on("cuda")
     except nk.CudaUnavailableError as error:
         return f"no usable GPU ({error.__cause__ or error})"[:120]
     return None

@@ -40,7 +40,10 @@ def pytest_configure():
     if TOOL == "memcheck":  # an overrun inside CuPy's pool would go unreported
         import cupy
 
+        from numbakern.runtime.host.cuda import scratch
+
         cupy.cuda.set_allocator(allocate_without_a_pool)
+        scratch.STREAM_BYTES = -1  # and so would one inside a stream's scratch memory
 
 
 def pytest_runtestloop(session):

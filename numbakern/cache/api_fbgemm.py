@@ -7,26 +7,30 @@ from numbakern.cache.backends import BACKENDS
 from numbakern.cache.distinct import find_distinct
 from numbakern.cache.fbgemm_arguments import (
     INT64_RANGE,
-    place_of_first_array,
+    context_of_first_array,
     read_backing,
     read_stats,
+    read_tags,
     read_vector,
-    read_ways,
     state,
     ways_to_change,
 )
 from numbakern.cache.fbgemm_state import Backing, Bags, Policy, ways_of
 from numbakern.cache.misses import WAYS
 from numbakern.cache.requests import batch_of
-from numbakern.runtime.checks import check_flag, check_integer, check_ndim
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import INT32, INT64, UINT8
-from numbakern.runtime.operands import ABSENT, IN_ORDER, integers
-from numbakern.runtime.place import MOST_ENTRIES, Array, Output, Place
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import check_flag, check_integer, check_ndim
+from numbakern.runtime.host.context import MOST_ENTRIES, Context
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import planned
 
-_NO_LIMIT = integers(MOST_ENTRIES)
+_NO_LIMIT = nl.integers(MOST_ENTRIES)
 
 
+@planned
 def linearize_cache_indices(
     cache_hash_size_cumsum: Array,
     indices: Array,
@@ -44,33 +48,34 @@ def linearize_cache_indices(
     """
     base = check_integer("indices_base_offset", indices_base_offset, -(2**62), 2**62)
     check_integer("max_B", max_B, -1 if B_offsets is None else 0, INT64_RANGE[1])
-    with place_of_first_array(
+    with context_of_first_array(
         indices=indices, offsets=offsets, cache_hash_size_cumsum=cache_hash_size_cumsum
-    ) as place:
-        cumsum = read_vector(place, "cache_hash_size_cumsum", cache_hash_size_cumsum, 2)
-        indices = read_vector(place, "indices", indices)
-        offsets = read_vector(place, "offsets", offsets, 1)
+    ) as context:
+        cumsum = read_vector(context, "cache_hash_size_cumsum", cache_hash_size_cumsum, 2)
+        indices = read_vector(context, "indices", indices)
+        offsets = read_vector(context, "offsets", offsets, 1)
         features = cumsum.size - 1
         batch = batch_of(offsets.size, features) if B_offsets is None else 0
         if B_offsets is not None:
-            B_offsets = read_vector(place, "B_offsets", B_offsets, cumsum.size, cumsum.size)
+            B_offsets = read_vector(context, "B_offsets", B_offsets, cumsum.size, cumsum.size)
         inputs = cumsum, indices, offsets, B_offsets
-        output = Output(place, out, indices.shape, INT64, INT64, inputs)
+        output = Output(context, out, indices.shape, INT64, INT64, inputs)
         bags = Bags(
-            first_keys=integers(cumsum),
-            indices=integers(indices),
-            offsets=integers(offsets),
-            first_bags=IN_ORDER if B_offsets is None else integers(B_offsets),
+            first_keys=nl.integers(cumsum),
+            indices=nl.integers(indices),
+            offsets=nl.integers(offsets),
+            first_bags=nl.IN_ORDER if B_offsets is None else nl.integers(B_offsets),
             positions=indices.size,
             features=features,
             batch=batch,
             last_offset=offsets.size - 1,
             base=base,
         )
-        BACKENDS[place].linearize(place, bags, output.target)
+        BACKENDS[context].linearize(context, bags, output.target)
         return output.deliver()
 
 
+@planned
 def get_unique_indices(
     linear_indices: Array, max_indices: int, compute_count: bool = False
 ) -> tuple[Array, Array, Array | None]:
@@ -80,22 +85,23 @@ def get_unique_indices(
     """
     largest = check_integer("max_indices", max_indices, 0, INT64_RANGE[1])
     compute_count = check_flag("compute_count", compute_count)
-    with place_of_first_array(linear_indices=linear_indices) as place:
-        keys = read_vector(place, "linear_indices", linear_indices)
-        unique, length = place.empty(keys.shape, keys.dtype), place.empty((1,), INT32)
-        counts = place.empty(keys.shape, INT32) if compute_count else None
+    with context_of_first_array(linear_indices=linear_indices) as context:
+        keys = read_vector(context, "linear_indices", linear_indices)
+        unique, length = context.empty(keys.shape, keys.dtype), context.empty((1,), INT32)
+        counts = context.empty(keys.shape, INT32) if compute_count else None
         if keys.size:
             largest = min(largest, 2 ** (8 * keys.itemsize - 1) - 1)
-            find_distinct(place, keys, largest, unique, length, counts)
+            find_distinct(context, keys, largest, unique, length, counts)
         else:
-            place.fill_bytes(length, 0)
+            context.fill_bytes(length, 0)
         return (
-            place.result(unique),
-            place.result(length),
-            counts if counts is None else place.result(counts),
+            context.result(unique),
+            context.result(length),
+            counts if counts is None else context.result(counts),
         )
 
 
+@planned
 def lxu_cache_lookup(
     linear_cache_indices: Array,
     lxu_cache_state: Array,
@@ -110,37 +116,38 @@ def lxu_cache_lookup(
     `num_uniq_cache_indices`, of one entry, limits the work to that many leading keys.
     """
     invalid = check_integer("invalid_index", invalid_index, *INT64_RANGE)
-    with place_of("lxu_cache_state", lxu_cache_state) as place:
-        ways = read_ways(place, lxu_cache_state)
-        keys = read_vector(place, "linear_cache_indices", linear_cache_indices)
-        stats, limit = read_stats(place, gather_cache_stats, uvm_cache_stats), None
+    with context_of("lxu_cache_state", lxu_cache_state) as context:
+        tags = read_tags(context, lxu_cache_state)
+        keys = read_vector(context, "linear_cache_indices", linear_cache_indices)
+        stats, limit = read_stats(context, gather_cache_stats, uvm_cache_stats), None
         if num_uniq_cache_indices is not None:
             if stats:
                 raise ValueError(
                     "gather_cache_stats is set with num_uniq_cache_indices; expected one"
                 )
-            limit = read_vector(place, "num_uniq_cache_indices", num_uniq_cache_indices, 1, 1)
+            limit = read_vector(context, "num_uniq_cache_indices", num_uniq_cache_indices, 1, 1)
         out, name = lxu_cache_locations_output, "lxu_cache_locations_output"
-        output = Output(place, out, keys.shape, INT32, INT32, (keys, ways.tags, limit), name)
+        output = Output(context, out, keys.shape, INT32, INT32, (keys, tags, limit), name)
         if limit is not None and out is None:
-            place.fill_bytes(output.target, 0xFF)
+            context.fill_bytes(output.target, 0xFF)
         elif limit is not None:
             output.load()
-        BACKENDS[place].look_up(
-            place,
-            ways,
-            integers(keys),
+        BACKENDS[context].look_up(
+            context,
+            ways_of(tags),
+            nl.integers(keys),
             keys.size,
-            _NO_LIMIT if limit is None else integers(limit),
+            _NO_LIMIT if limit is None else nl.integers(limit),
             invalid,
             output.target,
-            stats.target if stats else ABSENT,
+            stats.target if stats else nl.ABSENT,
         )
         if stats:
             stats.deliver()
         return output.deliver()
 
 
+@planned
 def lru_cache_populate_byte(
     weights: Array,
     hash_size_cumsum: Array,
@@ -165,16 +172,19 @@ def lru_cache_populate_byte(
     keys = check_integer("total_cache_hash_size", total_cache_hash_size, 0, INT64_RANGE[1])
     time_stamp = check_integer("time_stamp", time_stamp, *INT64_RANGE)
     tables = cache_index_table_map, weights_offsets, weights_tys, D_offsets, row_alignment
-    with place_of("lxu_cache_state", lxu_cache_state) as place:
-        backing = read_backing(place, weights, "hash_size_cumsum", hash_size_cumsum, keys, *tables)
-        tags = ways_to_change(place, lxu_cache_state)
-        stamps = state(place, "lru_state", lru_state, tags.target.shape, INT64)
-        stats = read_stats(place, gather_cache_stats, uvm_cache_stats)
+    with context_of("lxu_cache_state", lxu_cache_state) as context:
+        backing = read_backing(
+            context, weights, "hash_size_cumsum", hash_size_cumsum, keys, *tables
+        )
+        tags = ways_to_change(context, lxu_cache_state)
+        stamps = state(context, "lru_state", lru_state, tags.target.shape, INT64)
+        stats = read_stats(context, gather_cache_stats, uvm_cache_stats)
         policy = Policy(stamps.target, keys, time_stamp, is_lfu=0, lists_all=int(bool(stats)))
-        _populate(place, backing, policy, linear_cache_indices, tags, lxu_cache_weights, stats)
+        _populate(context, backing, policy, linear_cache_indices, tags, lxu_cache_weights, stats)
         stamps.deliver()
 
 
+@planned
 def lfu_cache_populate_byte(
     weights: Array,
     cache_hash_size_cumsum: Array,
@@ -193,17 +203,17 @@ def lfu_cache_populate_byte(
     keys = check_integer("total_cache_hash_size", total_cache_hash_size, 0, INT64_RANGE[1])
     tables = cache_index_table_map, weights_offsets, weights_tys, D_offsets, row_alignment
     cumsum = "cache_hash_size_cumsum", cache_hash_size_cumsum
-    with place_of("lxu_cache_state", lxu_cache_state) as place:
-        backing = read_backing(place, weights, *cumsum, keys, *tables)
-        tags = ways_to_change(place, lxu_cache_state)
-        counts = state(place, "lfu_state", lfu_state, (keys + 1,), INT64)
+    with context_of("lxu_cache_state", lxu_cache_state) as context:
+        backing = read_backing(context, weights, *cumsum, keys, *tables)
+        tags = ways_to_change(context, lxu_cache_state)
+        counts = state(context, "lfu_state", lfu_state, (keys + 1,), INT64)
         policy = Policy(counts.target, keys, time_stamp=0, is_lfu=1, lists_all=0)
-        _populate(place, backing, policy, linear_cache_indices, tags, lxu_cache_weights, None)
+        _populate(context, backing, policy, linear_cache_indices, tags, lxu_cache_weights, None)
         counts.deliver()
 
 
 def _populate(
-    place: Place,
+    context: Context,
     backing: Backing,
     policy: Policy,
     linear_cache_indices: Array,
@@ -211,26 +221,24 @@ def _populate(
     lxu_cache_weights: Array,
     stats: Output | None,
 ) -> None:
-    keys = read_vector(place, "linear_cache_indices", linear_cache_indices)
-    sets = len(tags.target)
-    cached = place.view("lxu_cache_weights", lxu_cache_weights)
+    keys = read_vector(context, "linear_cache_indices", linear_cache_indices)
+    sets = tags.target.shape[0]
+    cached = context.view("lxu_cache_weights", lxu_cache_weights)
     check_ndim("lxu_cache_weights", cached, 2)
     width = check_integer("the width of lxu_cache_weights", cached.shape[1], 0, MOST_ENTRIES)
-    rows = state(place, "lxu_cache_weights", lxu_cache_weights, (sets * WAYS, width), UINT8)
+    rows = state(context, "lxu_cache_weights", lxu_cache_weights, (sets * WAYS, width), UINT8)
     if not keys.size:
         return
-    backend, ways = BACKENDS[place], ways_of(tags.target)
+    backend, ways = BACKENDS[context], ways_of(tags.target)
     slots = misses.slots_for(rows.target, width, policy.sentinel)
-    scratch = misses.Scratch(place.scratch(misses.scratch_bytes(keys.size))[0], keys.size)
-    fbgemm_policies.clear_tallies.over_items(place, misses.TALLIES, 0, scratch)
-    backend.list_misses(place, keys.size, ways, policy, backing, slots, integers(keys), scratch)
-    try:
-        backend.settle_as_fbgemm(place, ways, policy, slots, scratch)
-    except BaseException:  # there may be tags whose rows never came
-        place.fill_bytes(tags.target, 0xFF)
-        raise
+    scratch = misses.Scratch(context.scratch(misses.scratch_bytes(keys.size))[0], keys.size)
+    context.launch_items(fbgemm_policies.clear_tallies, misses.TALLIES, 0, scratch)
+    backend.list_misses(
+        context, keys.size, ways, policy, backing, slots, nl.integers(keys), scratch
+    )
+    backend.settle_as_fbgemm(context, ways, policy, slots, scratch)
     if stats:
-        fbgemm_policies.count_keys.over_items(place, keys.size, 2, scratch, stats.target)
+        context.launch_items(fbgemm_policies.count_keys, keys.size, 2, scratch, stats.target)
         stats.deliver()
+    rows.deliver()  # first, so that an interrupt leaves no tag whose row never came
     tags.deliver()
-    rows.deliver()

@@ -1,5 +1,5 @@
 """The cache's launches for each device."""
 
-from numbakern.runtime.dispatch import Backends
+from numbakern.runtime.host.dispatch import Backends
 
 BACKENDS = Backends("numbakern.cache")

@@ -8,29 +8,28 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.cache.misses import WAYS
-from numbakern.runtime.cpu.simd import Vec, lane_numbers, load, resize, select, shuffler, store
-from numbakern.runtime.language import Pointer, helper, i32, i64
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64
 
 _MASKS = (1, 3, 1, 7, 2, 1, 15, 4, 2, 1, 31, 8, 4, 2, 1)
 _STAGES = len(_MASKS)
-_AllWays = Vec(i64, WAYS)
+_AllWays = nl.Vec(i64, WAYS)
 
 
 def _vector_network(masks: tuple[int, ...]) -> Callable[..., Any]:
     """Make ``run(costs, ways)``, which gives the ways after these stages."""
     if not masks:
-        return helper(lambda costs, ways: ways)
+        return nl.device_function(lambda costs, ways: ways)
     later_stages = _vector_network(masks[1:])
-    partners = shuffler([place ^ masks[0] for place in range(WAYS)])
-    lows = shuffler([min(place, place ^ masks[0]) for place in range(WAYS)])
-    highs = shuffler([max(place, place ^ masks[0]) for place in range(WAYS)])
+    partners = nl.shuffler([place ^ masks[0] for place in range(WAYS)])
+    lows = nl.shuffler([min(place, place ^ masks[0]) for place in range(WAYS)])
+    highs = nl.shuffler([max(place, place ^ masks[0]) for place in range(WAYS)])
 
-    @helper
+    @nl.device_function
     def run(costs: Any, ways: Any) -> Any:
         swaps = lows(costs) > highs(costs)
         return later_stages(
-            select(swaps, partners(costs), costs), select(swaps, partners(ways), ways)
+            nl.select(swaps, partners(costs), costs), nl.select(swaps, partners(ways), ways)
         )
 
     return run
@@ -40,14 +39,16 @@ _run_on_vectors = _vector_network(_MASKS)
 
 
 def _rank_in_vectors(costs: Pointer[i64], order: Pointer[i32]) -> None:
-    store(order, resize(i32, _run_on_vectors(load(_AllWays, costs), lane_numbers(_AllWays))))
+    nl.store(
+        order, nl.resize(i32, _run_on_vectors(nl.load(_AllWays, costs), nl.lane_indices(_AllWays)))
+    )
 
 
 def _rank_in_registers(costs: Pointer[i64], order: Pointer[i32]) -> None:
-    for way in unroll(WAYS):
+    for way in nl.unroll(WAYS):
         order[way] = way
-    for stage in unroll(_STAGES):
-        for low in unroll(WAYS):
+    for stage in nl.unroll(_STAGES):
+        for low in nl.unroll(WAYS):
             high = low ^ _MASKS[stage]
             if low < high:
                 a, b, way_a, way_b = costs[low], costs[high], order[low], order[high]
@@ -56,4 +57,4 @@ def _rank_in_registers(costs: Pointer[i64], order: Pointer[i32]) -> None:
 
 
 #: ``rank_ways(costs, order)`` writes the ways into `order`, cheapest first. It may reorder `costs`.
-rank_ways = helper(_rank_in_vectors, on_gpu=_rank_in_registers)
+rank_ways = nl.device_function(_rank_in_vectors, on_gpu=_rank_in_registers)

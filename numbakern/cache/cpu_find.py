@@ -32,26 +32,12 @@ from numbakern.cache.sets import (
     note_hit,
     row_in_slot,
 )
-from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.cpu.simd import Vec, lanes_to_bits, load, prefetch
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    atomic_add,
-    atomic_unsigned_min,
-    helper,
-    i32,
-    i64,
-    local_record,
-    trailing_zeros,
-    u32,
-    u64,
-)
-from numbakern.runtime.operands import Integers, read_integer
-from numbakern.runtime.place import Place
-from numbakern.runtime.sweep import TASK_ITEMS
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.lang import Pointer, i32, i64, u32, u64
 
-_Tags = Vec(u32, WAYS)
+_Tags = nl.Vec(u32, WAYS)
 
 
 class _Wanted(NamedTuple):
@@ -63,12 +49,12 @@ class _Wanted(NamedTuple):
     tags: Pointer[u32]
 
 
-_wanted = local_record(_Wanted, **dict.fromkeys(_Wanted._fields, TASK_ITEMS))
+_wanted = nl.local_struct(_Wanted, **dict.fromkeys(_Wanted._fields, nl.TASK_ITEMS))
 
 
-@CpuKernel
+@jit.CpuKernel
 def begin_call(
-    task: i64, state: State, request: Request, offsets: Integers, scratch: Scratch, counts: i32
+    task: i64, state: State, request: Request, offsets: nl.Integers, scratch: Scratch, counts: i32
 ) -> None:
     """offsets: [bags + 1]. The one task repairs them into `request.starts`."""
     counters, bags, start = state.counters, request.feature_count * request.batch, 0
@@ -85,57 +71,57 @@ def begin_call(
             counters[BAD_INPUTS] += counts
 
 
-@helper
+@nl.device_function
 def _stretch(request: Request, first: i64, end: i64) -> tuple[Pointer[i64], i64]:
     """The feature of position `first`, and where its positions stop, or `end`."""
     feature = feature_at(request, first)
-    number = (address_of(feature) - address_of(request.features)) // (8 * FIELDS)
+    number = (nl.address_of(feature) - nl.address_of(request.features)) // (8 * FIELDS)
     return feature, min(request.starts[(number + 1) * request.batch], end) if request.batch else end
 
 
-@CpuKernel
+@jit.CpuKernel
 def find_bad_index(task: i64, state: State, request: Request) -> None:
     """A task owns a range of positions."""
-    first, end = task * TASK_ITEMS, min((task + 1) * TASK_ITEMS, request.positions)
+    first, end = task * nl.TASK_ITEMS, min((task + 1) * nl.TASK_ITEMS, request.positions)
     while first < end:
         feature, stop = _stretch(request, first, end)
         for position in range(first, stop):
-            index = read_integer(request.indices, position)
+            index = nl.read_integer(request.indices, position)
             if classify(request, feature, position, index)[0] == BAD:
-                atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
+                nl.atomic_unsigned_min(state.counters + FIRST_BAD_INDEX, position)
                 return
         first = stop
 
 
-@helper
+@nl.device_function
 def _address_resident_rows(request: Request, feature: Pointer[i64], first: i64, end: i64) -> i64:
     """`classify` in a loop that can be vectorized. Give the number of bad indices."""
     rows, start, stride, bad = feature[ROWS], feature[ADDRESS], feature[STRIDE], 0
-    indices = Integers(request.indices.data, request.indices.wide, i32(1), 0)
+    indices = nl.Integers(request.indices.data, request.indices.wide, i32(1), 0)
     for position in range(first, end):
-        index = read_integer(indices, position)
+        index = nl.read_integer(indices, position)
         request.addresses[position] = start + index * stride if u64(index) < u64(rows) else 0
         bad += u64(index + 1) > u64(rows)
     return bad
 
 
-@helper
+@nl.device_function
 def _search(state: State, request: Request, wanted: _Wanted, count: i64) -> i64:
     """Point the hits at their slots, move the misses to the front, and give their number."""
     now, missed = u32(state.counters[CLOCK]), 0
     for number in range(count):
         later = wanted.sets[min(number + AHEAD, count - 1)] * WAYS
         for half in (later, later + WAYS // 2):
-            prefetch(state.tags + half)
-            prefetch(state.stamps + half)
+            nl.prefetch(state.tags + half)
+            nl.prefetch(state.stamps + half)
             if is_lfu(state):
-                prefetch(state.uses + half)
+                nl.prefetch(state.uses + half)
         first = wanted.sets[number] * WAYS
-        matches = lanes_to_bits(load(_Tags, state.tags + first) == wanted.tags[number])
+        matches = nl.lanes_to_bits(nl.load(_Tags, state.tags + first) == wanted.tags[number])
         if matches:
-            slot = first + trailing_zeros(matches)
+            slot = first + nl.trailing_zeros(matches)
             note_hit(state, slot, now)
-            request.addresses[wanted.positions[number]] = address_of(row_in_slot(state, slot))
+            request.addresses[wanted.positions[number]] = nl.address_of(row_in_slot(state, slot))
         else:
             wanted.positions[missed] = wanted.positions[number]
             wanted.keys[missed], wanted.sets[missed] = wanted.keys[number], wanted.sets[number]
@@ -143,10 +129,10 @@ def _search(state: State, request: Request, wanted: _Wanted, count: i64) -> i64:
     return missed
 
 
-@CpuKernel
+@jit.CpuKernel
 def find_rows(task: i64, state: State, request: Request, scratch: Scratch, counts: i32) -> None:
     """A task owns a range of positions. Tags are only read."""
-    first, end = task * TASK_ITEMS, min((task + 1) * TASK_ITEMS, request.positions)
+    first, end = task * nl.TASK_ITEMS, min((task + 1) * nl.TASK_ITEMS, request.positions)
     misses, wanted, hits, missed, bad = misses_in(scratch), _wanted(), 0, 0, 0
     while first < end:
         feature, stop = _stretch(request, first, end)
@@ -155,7 +141,7 @@ def find_rows(task: i64, state: State, request: Request, scratch: Scratch, count
             continue
         count = 0
         for position in range(first, stop):
-            index = read_integer(request.indices, position)
+            index = nl.read_integer(request.indices, position)
             kind, key, request.addresses[position] = classify(request, feature, position, index)
             bad += kind == BAD
             if kind == CACHED:
@@ -163,27 +149,29 @@ def find_rows(task: i64, state: State, request: Request, scratch: Scratch, count
                 wanted.sets[count], wanted.tags[count] = home_of(key, state.sets)
                 count += 1
         lacking = _search(state, request, wanted, count)
-        start = atomic_add(misses.tallies + LISTED, lacking) if lacking else 0
+        start = nl.atomic_add(misses.tallies + LISTED, lacking) if lacking else 0
         for i in range(lacking):
             at, key, home = wanted.positions[i], wanted.keys[i], wanted.sets[i]
             enlist(misses, start + i, at, key, home, request.addresses[at], feature[ROW_BYTES])
         first, hits, missed = stop, hits + count - lacking, missed + lacking
     for counter, mine in ((HITS, hits), (MISSES, missed), (BAD_INPUTS, bad)):
         if counts and mine:
-            atomic_add(state.counters + counter, mine)
+            nl.atomic_add(state.counters + counter, mine)
 
 
-def begin(place: Place, call: Call) -> None:
-    begin_call.launch(1, 0, *call)
+def begin(context: CpuContext, call: Call) -> None:
+    context.launch(begin_call, 1, 0, *call)
 
 
-def check_indices(place: Place, call: Call) -> None:
+def check_indices(context: CpuContext, call: Call) -> None:
     positions = call.request.positions
-    find_bad_index.launch(-(-positions // TASK_ITEMS), positions, call.state, call.request)
+    context.launch(
+        find_bad_index, nl.ceil_div(positions, nl.TASK_ITEMS), positions, call.state, call.request
+    )
 
 
-def find(place: Place, call: Call) -> None:
+def find(context: CpuContext, call: Call) -> None:
     state, request, _, scratch, counts = call
     nanoseconds = (10 if state.sets else 1) * request.positions
-    tasks = -(-request.positions // TASK_ITEMS)
-    find_rows.launch(tasks, nanoseconds, state, request, scratch, counts)
+    tasks = nl.ceil_div(request.positions, nl.TASK_ITEMS)
+    context.launch(find_rows, tasks, nanoseconds, state, request, scratch, counts)

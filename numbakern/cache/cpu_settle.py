@@ -7,34 +7,38 @@ from numbakern.cache.cpu_fetch import fetch_rows
 from numbakern.cache.fbgemm_state import Policy, Ways
 from numbakern.cache.misses import LISTED, Scratch, Slots, group
 from numbakern.cache.requests import Call
-from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.dtypes import INT32
-from numbakern.runtime.operands import ABSENT
-from numbakern.runtime.place import Place
-from numbakern.runtime.sweep import TASK_ITEMS
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.host.cpu.context import CpuContext
 
-_group, _admit = CpuKernel(group), CpuKernel(policies.admit)
-_admit_as_fbgemm = CpuKernel(fbgemm_policies.admit)
+#: For each miss.
+_GROUP_NANOSECONDS, _FETCH_NANOSECONDS = 20, 20
+_ADMIT_NANOSECONDS, _FBGEMM_ADMIT_NANOSECONDS = 40, 150
+_group, _admit = jit.CpuKernel(group), jit.CpuKernel(policies.admit)
+_admit_as_fbgemm = jit.CpuKernel(fbgemm_policies.admit)
 
 
 def _listed(scratch: Any) -> int:
-    return int(scratch.memory[4 * LISTED : 4 * LISTED + 4].view(INT32)[0])
+    """Where the search leaves the number of misses."""
+    return scratch.memory + 4 * LISTED
 
 
-def settle(place: Place, call: Call) -> None:
+def settle(context: CpuContext, call: Call) -> None:
     state, request, _, scratch, _ = call
-    if count := _listed(scratch):
-        tasks = -(-count // TASK_ITEMS)
-        _group.launch(tasks, 20 * count, scratch, int(state.uses != ABSENT))
-        _admit.launch(tasks, 40 * count, state, scratch)
-        fetch_rows.launch(tasks, 20 * count, scratch, state.slots, request.addresses)
+    misses, counts_repeats = _listed(scratch), state.uses != nl.ABSENT
+    context.launch_counted(_group, misses, _GROUP_NANOSECONDS, scratch, counts_repeats)
+    context.launch_counted(_admit, misses, _ADMIT_NANOSECONDS, state, scratch)
+    context.launch_counted(
+        fetch_rows, misses, _FETCH_NANOSECONDS, scratch, state.slots, request.addresses
+    )
 
 
 def settle_as_fbgemm(
-    place: Place, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch
+    context: CpuContext, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch
 ) -> None:
-    if count := _listed(scratch):
-        tasks = -(-count // TASK_ITEMS)
-        _group.launch(tasks, 20 * count, scratch, 0)
-        _admit_as_fbgemm.launch(tasks, 150 * count, ways, policy, slots, scratch)
-        fetch_rows.launch(tasks, 20 * count, scratch, slots, ABSENT)
+    misses = _listed(scratch)
+    context.launch_counted(_group, misses, _GROUP_NANOSECONDS, scratch, False)
+    context.launch_counted(
+        _admit_as_fbgemm, misses, _FBGEMM_ADMIT_NANOSECONDS, ways, policy, slots, scratch
+    )
+    context.launch_counted(fetch_rows, misses, _FETCH_NANOSECONDS, scratch, slots, nl.ABSENT)

@@ -1,6 +1,5 @@
 """What the embedding cache does on the GPU."""
 
-from numbakern.cache.cuda_admission import bind_steps
 from numbakern.cache.cuda_fbgemm import linearize, list_misses, look_up
 from numbakern.cache.cuda_find import begin, check_indices, find
 from numbakern.cache.cuda_pool import pool
@@ -9,7 +8,6 @@ from numbakern.cache.cuda_staging import stage
 
 __all__ = [
     "begin",
-    "bind_steps",
     "check_indices",
     "find",
     "linearize",

@@ -18,43 +18,32 @@ from numbakern.cache.fbgemm_state import (
     start_of,
 )
 from numbakern.cache.misses import NONE, WAYS, Scratch, Slots, enlist, misses_in
-from numbakern.runtime.cuda.collectives import ballot, lane_number
-from numbakern.runtime.cuda.kernel import cuda_kernel
-from numbakern.runtime.cuda.ptx import (
-    WARP,
-    grid_thread,
-    shared_array,
-    sync_block,
-    thread_number,
-    wait_for_inputs,
-)
-from numbakern.runtime.language import Pointer, address_of, cast, helper, i32, i64, local_array, u8
-from numbakern.runtime.operands import Integers, read_integer
-from numbakern.runtime.sweep import add_up
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64, u8
 
 _THREADS = 256
 #: The keys that a thread makes.
 _EACH = 8
 _HALF = WAYS // 2
-_some_indices = local_array(i64, _EACH)
-_starts, _first_keys = shared_array(i64, _THREADS), shared_array(i64, _THREADS)
+_some_indices = nl.local_array(i64, _EACH)
+_starts, _first_keys = nl.shared_array(i64, _THREADS), nl.shared_array(i64, _THREADS)
 _search_half = line_searcher(2, _THREADS)
 
 
-@helper
+@nl.device_function
 def _staged(bags: Bags) -> Bags:
     """The same request with one bag for each feature, in shared memory. A thread owns a feature."""
-    feature = thread_number()
+    feature = nl.thread_index()
     if feature < bags.features:
-        _first_keys()[feature] = read_integer(bags.first_keys, feature)
+        _first_keys()[feature] = nl.read_integer(bags.first_keys, feature)
         _starts()[feature] = start_of(bags, feature)
-    sync_block()
+    nl.sync_block()
     return Bags(
-        first_keys=Integers(cast(_first_keys(), u8), i32(1), i32(1), 0),
+        first_keys=nl.Integers(nl.cast(_first_keys(), u8), i32(1), i32(1), 0),
         indices=bags.indices,
-        offsets=Integers(cast(_starts(), u8), i32(1), i32(1), 0),
-        first_bags=Integers(cast(0, u8), i32(0), i32(0), 0),
+        offsets=nl.Integers(nl.cast(_starts(), u8), i32(1), i32(1), 0),
+        first_bags=nl.Integers(nl.cast(0, u8), i32(0), i32(0), 0),
         positions=bags.positions,
         features=bags.features,
         batch=1,
@@ -63,81 +52,81 @@ def _staged(bags: Bags) -> Bags:
     )
 
 
-@helper
+@nl.device_function
 def _write_keys(
     bags: Bags, first: i64, indices: Pointer[i64], sentinel: i64, keys: Pointer[i64]
 ) -> None:
     feature = feature_of(bags, first)
-    is_one_feature = feature == feature_of(bags, first + (_EACH - 1) * WARP)
-    first_key = read_integer(bags.first_keys, feature)
-    for i in unroll(_EACH):
-        position = first + i * WARP
+    is_one_feature = feature == feature_of(bags, first + (_EACH - 1) * nl.WARP)
+    first_key = nl.read_integer(bags.first_keys, feature)
+    for i in nl.unroll(_EACH):
+        position = first + i * nl.WARP
         if i and not is_one_feature:
-            first_key = read_integer(bags.first_keys, feature_of(bags, position))
+            first_key = nl.read_integer(bags.first_keys, feature_of(bags, position))
         if position < bags.positions:
             keys[position] = linear_key(first_key, indices[i], sentinel)
 
 
-@cuda_kernel(_THREADS, 4)
+@jit.cuda_kernel(_THREADS, 4)
 def make_keys(bags: Bags, keys: Pointer[i64]) -> None:
     """keys: [positions]. A warp owns a range of positions, and a lane every 32nd of them."""
-    wait_for_inputs()
-    first, indices = (grid_thread() - lane_number()) * _EACH + lane_number(), _some_indices()
-    for i in unroll(_EACH):  # in flight during the bisection
-        indices[i] = read_integer(bags.indices, min(first + i * WARP, bags.positions - 1))
-    sentinel = read_integer(bags.first_keys, bags.features)
+    nl.wait_for_inputs()
+    first, indices = (nl.grid_thread() - nl.lane_index()) * _EACH + nl.lane_index(), _some_indices()
+    for i in nl.unroll(_EACH):  # in flight during the bisection
+        indices[i] = nl.read_integer(bags.indices, min(first + i * nl.WARP, bags.positions - 1))
+    sentinel = nl.read_integer(bags.first_keys, bags.features)
     if bags.features <= _THREADS:  # each step of a bisection in global memory waits for L2
         _write_keys(_staged(bags), first, indices, sentinel, keys)
     else:
         _write_keys(bags, first, indices, sentinel, keys)
 
 
-@helper
+@nl.device_function
 def _way_of(ways: Ways, key: i64, home: i32) -> i32:
     """`home` is NONE for a lane with no key. A hit in a set's first line spares its second."""
     way = _search_half(ways.tags, i32(home * WAYS), key)
     goes_on = home != NONE and way == NONE
-    if ballot(goes_on):
+    if nl.ballot(goes_on):
         late = _search_half(ways.tags, i32(home * WAYS + _HALF) if goes_on else i32(NONE), key)
         way = way if late == NONE else i32(_HALF + late)
     return way
 
 
-@cuda_kernel(_THREADS, 3)
+@jit.cuda_kernel(_THREADS, 3)
 def find_slots(
     ways: Ways,
-    keys: Integers,
+    keys: nl.Integers,
     positions: i64,
-    limit: Integers,
+    limit: nl.Integers,
     invalid: i64,
     slots: Pointer[i32],
     stats: Pointer[i32],
 ) -> None:
     """keys, slots: [positions], used up to `limit`. stats may be null. A thread owns a position."""
-    wait_for_inputs()
-    position = grid_thread()
-    is_mine = position < min(read_integer(limit, 0), positions)
-    key = read_integer(keys, position) if is_mine else invalid
+    nl.wait_for_inputs()
+    position = nl.grid_thread()
+    is_mine = position < min(nl.read_integer(limit, 0), positions)
+    key = nl.read_integer(keys, position) if is_mine else invalid
     home = set_of(key, ways) if key != invalid and key >= 0 else i32(NONE)
     way = _way_of(ways, key, home)
-    if address_of(stats):
-        add_up(stats + NOT_FOUND, home != NONE and way == NONE)
+    if nl.address_of(stats):
+        nl.subgroup_add(stats + NOT_FOUND, home != NONE and way == NONE)
     if is_mine:
         slots[position] = NONE if way == NONE else home * WAYS + way
 
 
-@cuda_kernel(_THREADS, 3)
+@jit.cuda_kernel(_THREADS, 3)
 def find_misses(
-    ways: Ways, policy: Policy, backing: Backing, slots: Slots, keys: Integers, scratch: Scratch
+    ways: Ways, policy: Policy, backing: Backing, slots: Slots, keys: nl.Integers, scratch: Scratch
 ) -> None:
     """keys: [scratch.capacity]. A thread owns a position. Tags are only read."""
-    wait_for_inputs()
-    misses, is_mine = misses_in(scratch), grid_thread() < scratch.capacity
-    key = checked_key(keys, grid_thread(), policy) if is_mine else policy.sentinel
+    nl.wait_for_inputs()
+    misses, is_mine = misses_in(scratch), nl.grid_thread() < scratch.capacity
+    key = checked_key(keys, nl.grid_thread(), policy) if is_mine else policy.sentinel
     home = i32(NONE) if key == policy.sentinel else set_of(key, ways)
     way, source, size = _way_of(ways, key, home), 0, 0
     if policy.is_lfu:
-        add_up(policy.values + policy.sentinel, is_mine and home == NONE)
+        nl.subgroup_add(policy.values + policy.sentinel, is_mine and home == NONE)
     if home != NONE:
         note_request(policy, key, home, way)
         if way == NONE:
@@ -148,13 +137,13 @@ def find_misses(
         enlist(misses, number, NONE, key, home if size else NONE, source, size)
 
 
-def linearize(place: Any, bags: Bags, keys: Any) -> None:
-    make_keys.launch(place, -(-bags.positions // (_THREADS * _EACH)), bags, keys)
+def linearize(context: Any, bags: Bags, keys: Any) -> None:
+    context.launch(make_keys, nl.ceil_div(bags.positions, _THREADS * _EACH), bags, keys)
 
 
-def look_up(place: Any, ways: Ways, keys: Integers, positions: int, *others: Any) -> None:
-    find_slots.launch(place, -(-positions // _THREADS), ways, keys, positions, *others)
+def look_up(context: Any, ways: Ways, keys: nl.Integers, positions: int, *others: Any) -> None:
+    context.launch(find_slots, nl.ceil_div(positions, _THREADS), ways, keys, positions, *others)
 
 
-def list_misses(place: Any, positions: int, *arguments: Any) -> None:
-    find_misses.launch(place, -(-positions // _THREADS), *arguments)
+def list_misses(context: Any, positions: int, *arguments: Any) -> None:
+    context.launch(find_misses, nl.ceil_div(positions, _THREADS), *arguments)

@@ -5,84 +5,51 @@ from typing import Any
 
 from numbakern.cache.requests import BITS, DIM, Pooling, Request, open_bag
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.runtime.cuda.collectives import ballot, from_lane, lane_number, warp_number, warp_sum
-from numbakern.runtime.cuda.kernel import cuda_kernel
-from numbakern.runtime.cuda.ptx import (
-    WARP,
-    block_number,
-    global_loads,
-    grid_thread,
-    load_2_words,
-    load_4_words,
-    permute,
-    shared_array,
-    sync_block,
-    sync_warp,
-    thread_number,
-    wait_for_inputs,
-)
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    cast,
-    f32,
-    fma,
-    half_to_float,
-    halves_to_floats,
-    helper,
-    i32,
-    i64,
-    local_array,
-    to_float,
-    trailing_zeros,
-    u8,
-    u32,
-    word_to_float,
-)
-from numbakern.runtime.operands import write_float
-from numbakern.runtime.unrolling import span, unroll
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 _WARPS = 4
-_THREADS = _WARPS * WARP
+_THREADS = _WARPS * nl.WARP
 #: With a mean length over this, the longest bags would keep single warps busy after all the rest.
 _LONG_BAG = 48
 #: The columns that a lane adds up.
 _QUAD = 4
 #: A lane loads this many words before it uses any.
 _WORDS_IN_FLIGHT = 16
-_read_header = global_loads[8 * HEADER_BYTES]
-_one_quad, _partials = local_array(f32, _QUAD), shared_array(f32, _QUAD * _THREADS)
+_read_header = nl.global_loads[8 * HEADER_BYTES]
+_one_quad, _partials = nl.local_array(f32, _QUAD), nl.shared_array(f32, _QUAD * _THREADS)
 
 
 def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]:
     """The words that a quad takes, ``load(row, quad, words)`` and ``value(words, column)``."""
-    read_codes = global_loads[_QUAD * min(bits, 8)]
+    read_codes = nl.global_loads[_QUAD * min(bits, 8)]
 
-    @helper
+    @nl.device_function
     def load_fp32(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
-        words[0], words[1], words[2], words[3] = load_4_words(row + 16 * quad)
+        words[0], words[1], words[2], words[3] = nl.load_4_words(row + 16 * quad)
 
-    @helper
+    @nl.device_function
     def load_fp16(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
-        words[0], words[1] = load_2_words(row + 8 * quad)
+        words[0], words[1] = nl.load_2_words(row + 8 * quad)
 
-    @helper
+    @nl.device_function
     def load_codes(row: Pointer[u8], quad: i32, words: Pointer[u32]) -> None:
-        words[0] = read_codes(address_of(row) + (HEADER_BYTES + _QUAD * bits // 8 * quad))
+        words[0] = read_codes(nl.address_of(row) + (HEADER_BYTES + _QUAD * bits // 8 * quad))
 
-    @helper
+    @nl.device_function
     def fp32_value(words: Pointer[u32], column: i64) -> f32:
-        return word_to_float(words[column])
+        return nl.word_to_float(words[column])
 
-    @helper
+    @nl.device_function
     def fp16_value(words: Pointer[u32], column: i64) -> f32:
-        return halves_to_floats(words[column >> 1])[column & 1]
+        return nl.halves_to_floats(words[column >> 1])[column & 1]
 
-    @helper
+    @nl.device_function
     def code_value(words: Pointer[u32], column: i64) -> f32:
         if bits == 8:
-            return to_float(permute(words[0], 0, 0x4440 + column))
-        return to_float(words[0] >> bits * column & (1 << bits) - 1)
+            return nl.to_float(nl.permute(words[0], 0, 0x4440 + column))
+        return nl.to_float(words[0] >> bits * column & (1 << bits) - 1)
 
     return {32: (4, load_fp32, fp32_value), 16: (2, load_fp16, fp16_value)}.get(
         bits, (1, load_codes, code_value)
@@ -92,9 +59,9 @@ def _quad_codec(bits: int) -> tuple[int, Callable[..., Any], Callable[..., Any]]
 def _rows_adder(bits: int) -> Callable[..., Any]:
     quad_words, load, value = _quad_codec(bits)
     at_once = _WORDS_IN_FLIGHT // quad_words
-    some_words = local_array(u32, _WORDS_IN_FLIGHT)
+    some_words = nl.local_array(u32, _WORDS_IN_FLIGHT)
 
-    @helper
+    @nl.device_function
     def add_rows(
         address: i64, weight: f32, present: u32, team_size: i32, quad: i32, sums: Pointer[f32]
     ) -> f32:
@@ -103,21 +70,23 @@ def _rows_adder(bits: int) -> Callable[..., Any]:
         A team adds its own lanes' rows. Each lane gets back what its row's bias adds to a column.
         """
         words, header = some_words(), _read_header(address) if bits <= 8 else u32(0)
-        first = i32(lane_number() & -team_size)
+        first = i32(nl.lane_index() & -team_size)
         left = u32(present >> first & (1 << team_size) - 1)
-        while ballot(left):
-            for step in unroll(at_once):
-                load(cast(from_lane(address, first + step), u8), quad, words + step * quad_words)
-            sync_warp()  # without it, fewer of the loads are issued before the first is used
-            scale = half_to_float(header) * weight if bits <= 8 else weight
-            for step in unroll(at_once):
-                factor = from_lane(scale, first + step)
-                for i in unroll(_QUAD):
-                    total = fma(value(words + step * quad_words, i), factor, sums[i])
+        while nl.ballot(left):
+            for step in nl.unroll(at_once):
+                load(
+                    nl.cast(nl.shuffle(address, first + step), u8), quad, words + step * quad_words
+                )
+            nl.sync_warp()  # without it, fewer of the loads are issued before the first is used
+            scale = nl.half_to_float(header) * weight if bits <= 8 else weight
+            for step in nl.unroll(at_once):
+                factor = nl.shuffle(scale, first + step)
+                for i in nl.unroll(_QUAD):
+                    total = nl.fma(value(words + step * quad_words, i), factor, sums[i])
                     sums[i] = total if u32(left & 1 << step) else sums[i]
             first, left = i32(first + at_once), u32(left >> at_once)
-        has_bias = bits <= 8 and present >> lane_number() & 1 != 0
-        return half_to_float(header >> 16) * weight if has_bias else f32(0)
+        has_bias = bits <= 8 and present >> nl.lane_index() & 1 != 0
+        return nl.half_to_float(header >> 16) * weight if has_bias else f32(0)
 
     return add_rows
 
@@ -125,7 +94,7 @@ def _rows_adder(bits: int) -> Callable[..., Any]:
 _add_fp32, _add_fp16, _add_int8, _add_int4, _add_int2 = map(_rows_adder, (32, 16, 8, 4, 2))
 
 
-@helper
+@nl.device_function
 def _add_positions(
     request: Request,
     pooling: Pooling,
@@ -136,19 +105,19 @@ def _add_positions(
     sums: Pointer[f32],
 ) -> None:
     """Sum 32 rows at a time, from a start to an end by a stride. Every team gets the same sums."""
-    (position, end, stride), lane, bias = positions, lane_number(), f32(0)
-    for i in unroll(_QUAD):
+    (position, end, stride), lane, bias = positions, nl.lane_index(), f32(0)
+    for i in nl.unroll(_QUAD):
         sums[i] = f32(0)
     while position < end:
         address, weight = 0, f32(1)
         if position + lane < end:
             address = request.addresses[position + lane]
-            if address_of(pooling.weights):
+            if nl.address_of(pooling.weights):
                 weight = pooling.weights[position + lane]
-        position, present = position + stride, ballot(address != 0)
+        position, present = position + stride, nl.ballot(address != 0)
         if not present:
             continue
-        spare = from_lane(address, trailing_zeros(present))  # so that no load needs a branch
+        spare = nl.shuffle(address, nl.trailing_zeros(present))  # so that no load needs a branch
         address = address or spare
         if bits == 8:
             bias += _add_int8(address, weight, present, team_size, quad, sums)
@@ -160,56 +129,58 @@ def _add_positions(
             _add_fp16(address, weight, present, team_size, quad, sums)
         else:
             _add_fp32(address, weight, present, team_size, quad, sums)
-    bias = warp_sum(bias, 1, WARP)
-    if team_size < WARP:
-        for i in unroll(_QUAD):
-            sums[i] = warp_sum(sums[i], team_size, WARP)
-    for i in unroll(_QUAD):
+    bias = nl.warp_sum(bias, 1, nl.WARP)
+    if team_size < nl.WARP:
+        for i in nl.unroll(_QUAD):
+            sums[i] = nl.warp_sum(sums[i], team_size, nl.WARP)
+    for i in nl.unroll(_QUAD):
         sums[i] += bias
 
 
-@helper
+@nl.device_function
 def _add_across_warps(sums: Pointer[f32]) -> None:
     """The block's first warp gets the total."""
-    own = _partials() + thread_number()
-    for i in unroll(_QUAD):
+    own = _partials() + nl.thread_index()
+    for i in nl.unroll(_QUAD):
         own[i * _THREADS] = sums[i]
-    sync_block()
-    if warp_number() == 0:
-        for i in unroll(_QUAD):
-            for warp in unroll(_WARPS - 1):
-                sums[i] += own[i * _THREADS + (warp + 1) * WARP]
-    sync_block()
+    nl.sync_block()
+    if nl.warp_index() == 0:
+        for i in nl.unroll(_QUAD):
+            for warp in nl.unroll(_WARPS - 1):
+                sums[i] += own[i * _THREADS + (warp + 1) * nl.WARP]
+    nl.sync_block()
 
 
-@cuda_kernel(_THREADS, 8)
+@jit.cuda_kernel(_THREADS, 8)
 def pool_bags(request: Request, pooling: Pooling, bags: i64, are_long: i32) -> None:
     """A warp owns a bag, or a block does if they `are_long`. A lane owns four columns.
 
     A *team* of lanes spans a row. Narrow rows make several teams, whose sums are added at the end.
     """
-    wait_for_inputs()
-    bag, sums = i64(block_number()) if are_long else grid_thread() >> 5, _one_quad()
+    nl.wait_for_inputs()
+    bag, sums = i64(nl.block_index()) if are_long else nl.grid_thread() >> 5, _one_quad()
     if bag >= bags:
         return
     feature, first, end, start, factor = open_bag(request, pooling, bag)
-    member, stride = (thread_number(), i32(_THREADS)) if are_long else (lane_number(), i32(WARP))
+    member, stride = (
+        (nl.thread_index(), i32(_THREADS)) if are_long else (nl.lane_index(), i32(nl.WARP))
+    )
     bits, dim, team_size = i32(feature[BITS]), i32(feature[DIM]), i32(1)
     last_quad = i32((dim - 1) >> 2)
-    while team_size < WARP and team_size <= last_quad:
+    while team_size < nl.WARP and team_size <= last_quad:
         team_size = i32(2 * team_size)
-    for first_quad in span(0, last_quad + 1, WARP):
+    for first_quad in nl.span(0, last_quad + 1, nl.WARP):
         quad = i32(first_quad + (member & team_size - 1))
-        positions = first + (member & -WARP), end, stride
+        positions = first + (member & -nl.WARP), end, stride
         _add_positions(request, pooling, bits, positions, team_size, min(quad, last_quad), sums)
         if are_long:
             _add_across_warps(sums)
-        for i in unroll(_QUAD):
+        for i in nl.unroll(_QUAD):
             if member < team_size and quad * _QUAD + i < dim:
-                write_float(pooling.out, start + quad * _QUAD + i, sums[i] * factor)
+                nl.write_float(pooling.out, start + quad * _QUAD + i, sums[i] * factor)
 
 
-def pool(place: Any, request: Request, pooling: Pooling, bags: int, widest: int) -> None:
+def pool(context: Any, request: Request, pooling: Pooling, bags: int, widest: int) -> None:
     are_long = request.positions > _LONG_BAG * bags
-    blocks = bags if are_long else -(-bags // _WARPS)
-    pool_bags.launch(place, blocks, request, pooling, bags, are_long)
+    blocks = bags if are_long else nl.ceil_div(bags, _WARPS)
+    context.launch(pool_bags, blocks, request, pooling, bags, are_long)

@@ -13,10 +13,9 @@ from numbakern.cache.fbgemm_state import Policy, Ways
 from numbakern.cache.misses import IS_GROUPED, LISTED, PROGRESS, Scratch, Slots, group, misses_in
 from numbakern.cache.requests import Call
 from numbakern.cache.sets import is_lfu
-from numbakern.runtime.cuda.kernel import cuda_kernel
-from numbakern.runtime.cuda.ptx import wait_for_inputs
-from numbakern.runtime.cuda.steps import finish_task, take_task
-from numbakern.runtime.language import Pointer, cast, helper, i32, i64
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64
 
 _GROUP, _ADMIT, _ORDER, _COPY, _STEPS = range(5)
 
@@ -24,13 +23,13 @@ _GROUP, _ADMIT, _ORDER, _COPY, _STEPS = range(5)
 def _settler(admit: Callable[..., None]) -> Callable[..., None]:
     """`admit` takes a task and then the `arguments`."""
 
-    @helper
+    @nl.device_function
     def run_steps(
         scratch: Scratch, slots: Slots, addresses: Pointer[i64], counts_repeats: i32, arguments: Any
     ) -> None:
         misses = misses_in(scratch)
         while misses.tallies[LISTED]:
-            step, task = take_task(misses.tallies + PROGRESS, _STEPS)
+            step, task = nl.take_task(misses.tallies + PROGRESS, _STEPS)
             if step == _GROUP:
                 if not misses.tallies[IS_GROUPED]:
                     group(task, scratch, counts_repeats)
@@ -42,7 +41,7 @@ def _settler(admit: Callable[..., None]) -> Callable[..., None]:
                 copy_rows(task, misses, slots)
             else:
                 return
-            finish_task(misses.tallies + PROGRESS)
+            nl.finish_task(misses.tallies + PROGRESS)
 
     return run_steps
 
@@ -50,28 +49,28 @@ def _settler(admit: Callable[..., None]) -> Callable[..., None]:
 _settle, _settle_as_fbgemm = _settler(policies.admit), _settler(fbgemm_policies.admit)
 
 
-@cuda_kernel(THREADS, RESIDENT)
+@jit.cuda_kernel(THREADS, RESIDENT)
 def settle_misses(call: Call) -> None:
     """Each step shares out the misses among all threads."""
-    wait_for_inputs()
+    nl.wait_for_inputs()
     state, request, _, scratch, _ = call
     _settle(scratch, state.slots, request.addresses, i32(is_lfu(state)), (state, scratch))
 
 
-@cuda_kernel(THREADS, RESIDENT)
+@jit.cuda_kernel(THREADS, RESIDENT)
 def settle_misses_as_fbgemm(ways: Ways, policy: Policy, slots: Slots, scratch: Scratch) -> None:
     """Each step shares out the misses among all threads."""
-    wait_for_inputs()
-    _settle_as_fbgemm(scratch, slots, cast(0, i64), i32(0), (ways, policy, slots, scratch))
+    nl.wait_for_inputs()
+    _settle_as_fbgemm(scratch, slots, nl.cast(0, i64), i32(0), (ways, policy, slots, scratch))
 
 
-def settle(place: Any, call: Call) -> None:
-    blocks = blocks_to_fetch(place, call.scratch.capacity, call.state.slots)
-    settle_misses.launch(place, blocks, call)
+def settle(context: Any, call: Call) -> None:
+    blocks = blocks_to_fetch(context, call.scratch.capacity, call.state.slots)
+    context.launch(settle_misses, blocks, call)
 
 
 def settle_as_fbgemm(
-    place: Any, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch
+    context: Any, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch
 ) -> None:
-    blocks = blocks_to_fetch(place, scratch.capacity, slots)
-    settle_misses_as_fbgemm.launch(place, blocks, ways, policy, slots, scratch)
+    blocks = blocks_to_fetch(context, scratch.capacity, slots)
+    context.launch(settle_misses_as_fbgemm, blocks, ways, policy, slots, scratch)

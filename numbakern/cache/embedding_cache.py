@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,26 +10,28 @@ from typing import Any
 import numpy as np
 
 from numbakern.cache import sets
-from numbakern.cache.admission import Admission
+from numbakern.cache.admission import find_rows
 from numbakern.cache.backends import BACKENDS
 from numbakern.cache.plan import check_list, make_plan
 from numbakern.cache.requests import MODES, Pooling, batch_of
-from numbakern.cache.table import EmbeddingTable
+from numbakern.cache.table import EmbeddingTable, is_writable
 from numbakern.cache.updates import updated_storage, write_through
-from numbakern.runtime.array_kinds import is_torch
-from numbakern.runtime.checks import (
+from numbakern.runtime import lang as nl
+from numbakern.runtime.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, computed_as
+from numbakern.runtime.host.arrays import is_torch
+from numbakern.runtime.host.buffer import Array, Buffer
+from numbakern.runtime.host.checks import (
     check_choice,
     check_integer,
     check_ndim,
     check_shape,
-    is_list,
     parse_dtype,
 )
-from numbakern.runtime.cpu.place import HOST
-from numbakern.runtime.dispatch import place_maker, place_named, place_of
-from numbakern.runtime.dtypes import FLOATS, INT64, INTEGERS, computed_as
-from numbakern.runtime.operands import ABSENT, floats
-from numbakern.runtime.place import Array, Native, Output, Place
+from numbakern.runtime.host.context import Context
+from numbakern.runtime.host.dispatch import context_on, to_host
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import new_plans, planned_for
+from numbakern.runtime.host.tracing import trace_of
 
 
 @dataclass(frozen=True)
@@ -90,10 +93,23 @@ class EmbeddingCache:
         self._raises = check_choice("on_bad_input", on_bad_input, ("raise", "skip")) == "raise"
         dims = [self._tables[number].dim for number in self._plan.feature_tables]
         self._dims, self._columns, self._features = sorted(set(dims)), sum(dims), len(dims)
-        with place_named(device) as place:
-            self._device, self._make_place = place.device, place_maker(place.device)
-            self._storage = updated_storage(place, self._plan, self._tables)
-            self._admission = Admission(place, self._storage, self._raises)
+        with context_on(device) as context:
+            self._device = context.device
+            self._storage = updated_storage(context, self._plan, self._tables)
+        self._options: dict[str, Any] = {
+            "device": self._device,
+            "policy": policy,
+            "load_factor": load_factor,
+            "capacity_bytes": capacity_bytes,
+            "placement": ["device" if key < 0 else "cache" for key in self._plan.first_keys],
+            "feature_table_map": self._plan.feature_tables,
+            "on_bad_input": on_bad_input,
+        }
+        self._plans = new_plans()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the same tables and options, and starts empty."""
+        return functools.partial(EmbeddingCache, **self._options), (self._tables,)
 
     @staticmethod
     def estimate_nbytes(
@@ -121,6 +137,7 @@ class EmbeddingCache:
     def device(self) -> str:
         return self._device
 
+    @planned_for("self")
     def lookup(
         self,
         indices: Array,
@@ -141,30 +158,34 @@ class EmbeddingCache:
         mode, dtype = check_choice("mode", mode, MODES), parse_dtype("dtype", dtype, FLOATS)
         if mode == "none" and len(self._dims) > 1:
             raise ValueError(f"mode is 'none' with dims {self._dims}; expected one dim for all")
-        with self._place(indices, offsets) as place:
-            indices, offsets, batch = self._read_bags(place, indices, offsets)
+        with self._context(indices, offsets) as context:
+            indices, offsets, batch = self._read_bags(context, indices, offsets)
             if weights is not None:
-                weights = place.small("weights", weights, FLOATS)
+                weights = context.small("weights", weights, FLOATS)
                 check_shape("weights", weights, indices.shape)
             shape = (indices.size, self._dims[0]) if mode == "none" else (batch, self._columns)
             bags = indices.size if mode == "none" else offsets.size - 1
             output = Output(
-                place, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
+                context, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
             )
-            with self._storage.turn(place):
-                request, _staged = self._admission.run(place, indices, offsets, batch, counts=True)
-                if bags:  # the GPU is searching meanwhile
-                    factors = ABSENT if weights is None or mode == "none" else weights
-                    pooling = Pooling(factors, floats(output.target), shape[1], MODES.index(mode))
-                    BACKENDS[place].pool(place, request, pooling, bags, self._dims[-1])
+            with context.holding(self._storage.lock), self._storage.turn(context):
+                bags_of = indices, offsets, batch
+                request, _staged = find_rows(context, self._storage, *bags_of, True, self._raises)
+                if bags:
+                    factors = nl.ABSENT if weights is None or mode == "none" else weights
+                    pooling = Pooling(
+                        factors, nl.floats(output.target), shape[1], MODES.index(mode)
+                    )
+                    BACKENDS[context].pool(context, request, pooling, bags, self._dims[-1])
             return output.deliver()
 
+    @planned_for("self")
     def prefetch(self, indices: Array, offsets: Array) -> None:
         """Fetch the rows of a later `lookup`. In the statistics, only `rows_fetched` counts."""
-        with self._place(indices, offsets) as place:
-            bags = self._read_bags(place, indices, offsets)
-            with self._storage.turn(place):
-                self._admission.run(place, *bags, counts=False)
+        with self._context(indices, offsets) as context:
+            bags = self._read_bags(context, indices, offsets)
+            with context.holding(self._storage.lock), self._storage.turn(context):
+                _staged = find_rows(context, self._storage, *bags, False, self._raises)
 
     def update(self, table_number: int, rows: Array, values: Array) -> None:
         """Set these rows of a table to the floats `values`, ``[len(rows), dim]``.
@@ -174,11 +195,11 @@ class EmbeddingCache:
         """
         number = check_integer("table_number", table_number, 0, len(self._tables) - 1)
         table = self._tables[number]
-        if not table.data.flags.writeable:
+        if not is_writable(table):
             raise ValueError(f"table {number} is read-only; expected writable data")
-        with self._place(rows, values) as place:
-            _refuse_capture(place, "update is called", "it before or after")
-        rows, values = _on_host("rows", rows, INTEGERS), _on_host("values", values, FLOATS)
+        with self._context(rows, values) as context:
+            _refuse_capture(context, "update is called", "it before or after")
+        rows, values = to_host("rows", rows, INTEGERS), to_host("values", values, FLOATS)
         check_ndim("rows", rows, 1)
         check_shape("values", values, (len(rows), table.dim))
         if (is_bad := (rows < 0) | (rows >= table.rows)).any():
@@ -186,48 +207,45 @@ class EmbeddingCache:
                 f"rows[{is_bad.argmax()}] is {rows[is_bad.argmax()]}; expected a row of "
                 f"table {number}, which has {table.rows}"
             )
+        values = values.astype(FLOAT64) if values.dtype.kind == "i" else values
         data = EmbeddingTable.from_float(values, table.row_type, row_alignment=1).data
         distinct, last = np.unique(rows[::-1].astype(INT64), return_index=True)
         write_through(table, distinct, data[::-1][last])
 
     def stats(self) -> CacheStats:
         """The counts so far. On a GPU, this waits for earlier calls."""
-        with place_named(self._device) as place, self._storage.turn(place):
-            counters = place.download(self._storage.counters).tolist()
+        with context_on(self._device) as context, self._storage.lock, self._storage.turn(context):
+            counters = context.download(self._storage.counters).tolist()
         return CacheStats(
             *(counters[at] for at in (sets.HITS, sets.MISSES, sets.ROWS_FETCHED, sets.BAD_INPUTS))
         )
 
     def reset(self) -> None:
         """Empty the cache and zero its statistics."""
-        with place_named(self._device) as place, self._storage.turn(place):
-            self._storage.clear(place)
+        with context_on(self._device) as context, self._storage.lock, self._storage.turn(context):
+            self._storage.clear(context)
 
-    def _place(self, indices: Array, offsets: Array) -> Place:
-        return self._make_place(is_torch(indices) or is_torch(offsets))
+    def _context(self, indices: Array, offsets: Array) -> Context:
+        for_torch = is_torch(indices) or is_torch(offsets)
+        return context_on(self._device, for_torch, trace_of(indices, offsets))
 
     def _read_bags(
-        self, place: Place, indices: Array, offsets: Array
-    ) -> tuple[Native, Native, int]:
+        self, context: Context, indices: Array, offsets: Array
+    ) -> tuple[Buffer, Buffer, int]:
         indices, offsets = (
-            place.small("indices", indices, INTEGERS),
-            place.small("offsets", offsets, INTEGERS),
+            context.small("indices", indices, INTEGERS),
+            context.small("offsets", offsets, INTEGERS),
         )
         check_ndim("indices", indices, 1)
         check_ndim("offsets", offsets, 1)
         batch = batch_of(offsets.size, self._features)
         if self._raises:
-            _refuse_capture(place, "on_bad_input is 'raise'", "'skip', which never waits")
+            _refuse_capture(context, "on_bad_input is 'raise'", "'skip', which never waits")
         if self._storage.staged:
-            _refuse_capture(place, "a table is memory-mapped", "tables that the GPU can read")
+            _refuse_capture(context, "a table is memory-mapped", "tables that the GPU can read")
         return indices, offsets, batch
 
 
-def _refuse_capture(place: Place, what: str, expected: str) -> None:
-    if place.is_capturing():
+def _refuse_capture(context: Context, what: str, expected: str) -> None:
+    if context.is_capturing:
         raise ValueError(f"{what} during graph capture; expected {expected}")
-
-
-def _on_host(name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.ndarray:
-    with HOST if is_list(value) else place_of(name, value) as place:
-        return place.download(place.small(name, value, dtypes))

@@ -5,15 +5,22 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from numbakern.cache.row_types import ROW_ALIGNMENT
+from numbakern.runtime.host.arrays import address_of, is_torch
+from numbakern.runtime.host.borrowing import owners_of
 
 #: A table that needs padding goes to a GPU in parts of about this size.
 _UPLOAD_BYTES = 64 << 20
+#: Pinning takes whole pages, which a small array shares with unrelated data.
+_SMALLEST_IN_PLACE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -31,10 +38,8 @@ class Exposure:
 
 
 def is_mapped(data: np.ndarray) -> bool:
-    owner: Any = data
-    while owner is not None and not isinstance(owner, mmap.mmap):
-        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
-    return owner is not None or _lies_in_a_file(data.ctypes.data)
+    is_mmap = any(isinstance(owner, mmap.mmap) for owner in owners_of(data))
+    return is_mmap or _lies_in_a_file(data.ctypes.data)
 
 
 def _lies_in_a_file(address: int) -> bool:
@@ -51,29 +56,72 @@ def _lies_in_a_file(address: int) -> bool:
     return False
 
 
-def expose(place: Any, data: np.ndarray, row_bytes: int, is_resident: bool) -> Exposure:
-    if not place.is_gpu:
-        return Exposure(data.ctypes.data, data.strides[0], row_bytes, data)
-    from numbakern.runtime.cuda import pinning
+def _allocation_of(data: np.ndarray) -> np.ndarray | None:
+    """All the memory that a table is part of, if that is known and stays where it is."""
+    *_, owner = owners_of(data)
+    if isinstance(owner, (bytes, bytearray)):
+        return np.frombuffer(owner, np.uint8)
+    if is_torch(owner) and owner.is_shared():  # `share_memory_` would free any other
+        torch = sys.modules["torch"]
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner.untyped_storage()).numpy()
+    return owner if isinstance(owner, np.ndarray) and owner.flags.owndata else None
+
+
+def _pinned_in_place(gpu: Any, data: np.ndarray, used: Counter[int]) -> tuple[int, Any]:
+    """The address on the GPU, or 0, and what keeps it valid."""
+    from numbakern.runtime.host.cuda import pinning
+
+    if not data.flags.c_contiguous or (address_of(data) | data.shape[1]) % ROW_ALIGNMENT:
+        return 0, None
+    registration, whole = None, _allocation_of(data)
+    if whole is not None:
+        registration, size = pinning.registration_of(address_of(whole)), whole.nbytes
+        # A copy is cheaper than pinning over twice as much.
+        if not registration and _SMALLEST_IN_PLACE <= size <= 2 * used[address_of(whole)]:
+            registration = pinning.pin_in_place(gpu, address_of(whole), size, whole)
+    return pinning.device_address(gpu, address_of(data), data.nbytes), (data, registration)
+
+
+def expose(
+    context: Any, tables: Sequence[np.ndarray], row_bytes: Sequence[int], residents: Sequence[bool]
+) -> list[Exposure]:
+    described = list(zip(tables, row_bytes, residents, strict=True))
+    if not context.is_gpu:
+        return [
+            Exposure(address_of(data), data.strides[0], size, data) for data, size, _ in described
+        ]
+    used: Counter[int] = Counter()
+    for data, _, is_resident in described:
+        if not is_resident and (whole := _allocation_of(data)) is not None:
+            used[address_of(whole)] += data.nbytes
+    return [_expose_to_gpu(context, *table, used) for table in described]
+
+
+def _expose_to_gpu(
+    context: Any, data: np.ndarray, row_bytes: int, is_resident: bool, used: Counter[int]
+) -> Exposure:
+    """`used` has the bytes that cached tables take of each allocation."""
+    from numbakern.runtime.host.cuda import pinning
 
     padded = -(-row_bytes // ROW_ALIGNMENT) * ROW_ALIGNMENT
     if is_resident:
-        on_device = _upload_padded(place, data[:, :row_bytes], padded)
-        return Exposure(place.address(on_device), padded, padded, on_device)
+        on_device = _upload_padded(context, data[:, :row_bytes], padded)
+        return Exposure(on_device.address, padded, padded, on_device)
     if is_mapped(data):  # pinning would load it whole
         return Exposure(0, 0, padded)
-    is_aligned = data.flags.c_contiguous and (data.ctypes.data | data.shape[1]) % ROW_ALIGNMENT == 0
-    if is_aligned and (pinned := pinning.pin_in_place(data)):
-        return Exposure(pinned.device_address, data.shape[1], padded, pinned)
-    pinned = pinning.pinned_bytes((len(data), padded))
-    pinned.array[:, :row_bytes], pinned.array[:, row_bytes:] = data[:, :row_bytes], 0
-    return Exposure(pinned.device_address, padded, padded, pinned, pinned.array)
+    address, holder = _pinned_in_place(context.gpu, data, used)
+    if address:
+        return Exposure(address, data.shape[1], padded, holder)
+    copy = pinning.pinned_bytes(context.gpu, len(data) * padded).reshape(len(data), padded)
+    copy[:, :row_bytes], copy[:, row_bytes:] = data[:, :row_bytes], 0
+    address = pinning.device_address(context.gpu, address_of(copy), copy.nbytes)
+    return Exposure(address, padded, padded, copy, copy)
 
 
-def _upload_padded(place: Any, rows: np.ndarray, padded: int) -> Any:
-    on_device = place.aligned_bytes(len(rows) * padded).reshape(len(rows), padded)
+def _upload_padded(context: Any, rows: np.ndarray, padded: int) -> Any:
+    on_device = context.aligned_bytes(len(rows) * padded).reshape(len(rows), padded)
     step = max(_UPLOAD_BYTES // padded, 1)
     for start in range(0, len(rows), step):
         part = np.pad(rows[start : start + step], ((0, 0), (0, padded - rows.shape[1])))
-        place.copy(on_device[start : start + step], place.upload(part))
+        context.copy(on_device.rows(start, len(part)), context.upload(part))
     return on_device

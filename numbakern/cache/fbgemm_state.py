@@ -8,19 +8,8 @@ from typing import Any, NamedTuple
 
 from numbakern.cache.misses import NONE, WAYS, Slots, mix
 from numbakern.cache.row_types import HEADER_BYTES
-from numbakern.runtime.cuda.ptx import high_product
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    atomic_add,
-    helper,
-    i32,
-    i64,
-    u8,
-    u32,
-    u64,
-)
-from numbakern.runtime.operands import Integers, read_integer
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64, u8, u32, u64
 
 #: Places in `uvm_cache_stats`.
 CALLS, REQUESTED, DISTINCT, DISTINCT_MISSING, LEFT_OUT, NOT_FOUND, STATS = range(7)
@@ -29,10 +18,10 @@ _INT8, _INT2 = 2, 4
 
 
 class Bags(NamedTuple):
-    first_keys: Integers  # [features + 1] `cache_hash_size_cumsum`
-    indices: Integers
-    offsets: Integers  # [last_offset + 1]
-    first_bags: Integers  # [features + 1] `B_offsets`, or null for `batch` bags each
+    first_keys: nl.Integers  # [features + 1] `cache_hash_size_cumsum`
+    indices: nl.Integers
+    offsets: nl.Integers  # [last_offset + 1]
+    first_bags: nl.Integers  # [features + 1] `B_offsets`, or null for `batch` bags each
     positions: i64
     features: i64
     batch: i64
@@ -50,11 +39,11 @@ class Ways(NamedTuple):
 class Backing(NamedTuple):
     weights: Pointer[u8]
     size: i64
-    first_keys: Integers  # [features + 1]
-    features_by_key: Integers  # [sentinel]
-    starts: Integers  # [features] `weights_offsets`
+    first_keys: nl.Integers  # [features + 1]
+    features_by_key: nl.Integers  # [sentinel]
+    starts: nl.Integers  # [features] `weights_offsets`
     types: Pointer[u8]  # [features]
-    columns: Integers  # [features + 1] `D_offsets`
+    columns: nl.Integers  # [features + 1] `D_offsets`
     features: i64
     alignment: i64
 
@@ -68,16 +57,16 @@ class Policy(NamedTuple):
     lists_all: i32
 
 
-@helper
+@nl.device_function
 def start_of(bags: Bags, feature: i64) -> i64:
     """The offset of a feature's first bag."""
     bag = feature * bags.batch
-    if address_of(bags.first_bags.data):
-        bag = min(max(read_integer(bags.first_bags, feature), 0), bags.last_offset)
-    return read_integer(bags.offsets, bag)
+    if nl.address_of(bags.first_bags.data):
+        bag = min(max(nl.read_integer(bags.first_bags, feature), 0), bags.last_offset)
+    return nl.read_integer(bags.offsets, bag)
 
 
-@helper
+@nl.device_function
 def feature_of(bags: Bags, position: i64) -> i32:
     """FBGEMM's bisection. Even for offsets out of order, it never falls as `position` rises."""
     low, high = i32(0), i32(bags.features - 1)
@@ -90,7 +79,7 @@ def feature_of(bags: Bags, position: i64) -> i32:
     return low
 
 
-@helper
+@nl.device_function
 def linear_key(first_key: i64, index: i64, sentinel: i64) -> i64:
     return sentinel if first_key | index < 0 else first_key + index
 
@@ -107,30 +96,30 @@ def _set_by_dividing(key: i64, ways: Ways) -> i32:
 def _set_by_multiplying(key: i64, ways: Ways) -> i32:
     """The quotient is at most one too low."""
     mixed, sets = i64(mix(key)), u32(ways.sets)
-    left = u32(mixed - high_product(mixed, ways.inverse) * sets)
+    left = u32(mixed - nl.high_product(mixed, ways.inverse) * sets)
     return i32(left - sets if left >= sets else left)
 
 
-set_of = helper(_set_by_dividing, on_gpu=_set_by_multiplying)
+set_of = nl.device_function(_set_by_dividing, on_gpu=_set_by_multiplying)
 
 
-@helper
-def checked_key(keys: Integers, position: i64, policy: Policy) -> i64:
-    key = read_integer(keys, position)
+@nl.device_function
+def checked_key(keys: nl.Integers, position: i64, policy: Policy) -> i64:
+    key = nl.read_integer(keys, position)
     return key if 0 <= key < policy.sentinel else policy.sentinel
 
 
-@helper
+@nl.device_function
 def row_of(backing: Backing, slots: Slots, key: i64) -> tuple[i64, i64]:
     """The address and stride of a key's row, or zeros if the metadata gives none that fits."""
-    feature = read_integer(backing.features_by_key, key)
+    feature = nl.read_integer(backing.features_by_key, key)
     if not 0 <= feature < backing.features:
         return 0, 0
     first_key, start = (
-        read_integer(backing.first_keys, feature),
-        read_integer(backing.starts, feature),
+        nl.read_integer(backing.first_keys, feature),
+        nl.read_integer(backing.starts, feature),
     )
-    dim = read_integer(backing.columns, feature + 1) - read_integer(backing.columns, feature)
+    dim = nl.read_integer(backing.columns, feature + 1) - nl.read_integer(backing.columns, feature)
     code = i64(backing.types[feature])
     if not (0 <= first_key <= key and 0 <= start <= backing.size):
         return 0, 0
@@ -140,13 +129,13 @@ def row_of(backing: Backing, slots: Slots, key: i64) -> tuple[i64, i64]:
     stride = (size + backing.alignment - 1) // backing.alignment * backing.alignment
     if stride > slots.size or key - first_key >= (backing.size - start) // stride:
         return 0, 0
-    return address_of(backing.weights) + start + (key - first_key) * stride, stride
+    return nl.address_of(backing.weights) + start + (key - first_key) * stride, stride
 
 
-@helper
+@nl.device_function
 def note_request(policy: Policy, key: i64, home: i64, way: i64) -> None:
     """Count or stamp a key other than the sentinel. `way` is NONE for a miss."""
     if policy.is_lfu:
-        atomic_add(policy.values + key, 1)
+        nl.atomic_add(policy.values + key, 1)
     elif way != NONE:
         policy.values[home * WAYS + way] = policy.time_stamp

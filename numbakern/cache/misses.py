@@ -8,21 +8,8 @@ chain, so the outcome has nothing to do with numbers or timing. Nothing is sorte
 
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    atomic_add,
-    atomic_exchange,
-    atomic_replace,
-    cast,
-    helper,
-    i32,
-    i64,
-    u8,
-    u64,
-)
-from numbakern.runtime.sweep import prefetch, task_items
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64, u8, u64
 
 WAYS = 32
 #: Slots are int32.
@@ -82,11 +69,11 @@ def scratch_bytes(capacity: int) -> int:
     return 4 * TALLIES + capacity * (4 * 4 + 4 * 8 + 7 * 4 + 1)
 
 
-@helper
+@nl.device_function
 def misses_in(scratch: Scratch) -> Misses:
-    tallies, n = cast(scratch.memory, i32), scratch.capacity
-    wide = cast(tallies + (TALLIES + 4 * n), i64)
-    narrow = cast(wide + 4 * n, i32)
+    tallies, n = nl.cast(scratch.memory, i32), scratch.capacity
+    wide = nl.cast(tallies + (TALLIES + 4 * n), i64)
+    narrow = nl.cast(wide + 4 * n, i32)
     return Misses(
         tallies=tallies,
         tables=tallies + TALLIES,
@@ -101,11 +88,11 @@ def misses_in(scratch: Scratch) -> Misses:
         slots=narrow + 4 * n,
         ranks=narrow + 5 * n,
         jobs=narrow + 6 * n,
-        is_chief=cast(narrow + 7 * n, u8),
+        is_chief=nl.cast(narrow + 7 * n, u8),
     )
 
 
-@helper
+@nl.device_function
 def enlist(
     misses: Misses, number: i64, position: i64, key: i64, home: i64, source: i64, size: i64
 ) -> None:
@@ -113,11 +100,11 @@ def enlist(
     misses.positions[number], misses.keys[number], misses.sets[number] = position, key, home
     misses.sources[number], misses.sizes[number], misses.merits[number] = source, size, 1
     misses.links[number], misses.slots[number] = NONE, NONE
-    for i in unroll(4):
+    for i in nl.unroll(4):
         misses.tables[4 * number + i] = NONE
 
 
-@helper
+@nl.device_function
 def mix(key: i64) -> u64:
     """MurmurHash3's 64-bit finalizer."""
     mixed = (u64(key) ^ u64(key) >> u64(33)) * u64(0xFF51AFD7ED558CCD)
@@ -125,19 +112,19 @@ def mix(key: i64) -> u64:
     return mixed ^ mixed >> u64(33)
 
 
-@helper
+@nl.device_function
 def _first_probe(value: i64, size: i64) -> i64:
     return i64((mix(value) >> u64(32)) * u64(size) >> u64(32))
 
 
-@helper
+@nl.device_function
 def _first_with(table: Pointer[i32], size: i64, values: Pointer[i64], number: i64) -> i32:
     """The number that was first to enter ``values[number]`` in the table."""
     at = _first_probe(values[number], size)
     while True:
         holder = table[at]  # it is set only once, so a stale value costs an atomic at worst
         if holder == NONE:
-            holder = atomic_replace(table + at, NONE, number)
+            holder = nl.atomic_cas(table + at, NONE, number)
         if holder == NONE:
             return i32(number)
         if values[holder] == values[number]:
@@ -145,35 +132,35 @@ def _first_with(table: Pointer[i32], size: i64, values: Pointer[i64], number: i6
         at = at + 1 if at + 1 < size else 0
 
 
-@helper
+@nl.device_function
 def group(task: i64, scratch: Scratch, counts_repeats: i32) -> None:
     """An item is a miss. With `counts_repeats`, a leader's merit becomes its key's occurrences."""
     misses = misses_in(scratch)
     count = misses.tallies[LISTED]
     size = 2 * count
     by_key, by_set = misses.tables, misses.tables + size
-    for number in task_items(task, count):
+    for number in nl.task_items(task, count):
         later = min(number + AHEAD, count - 1)
-        prefetch(by_key + _first_probe(misses.keys[later], size))
-        prefetch(by_set + _first_probe(misses.sets[later], size))
+        nl.prefetch(by_key + _first_probe(misses.keys[later], size))
+        nl.prefetch(by_set + _first_probe(misses.sets[later], size))
         leader, chief = _first_with(by_key, size, misses.keys, number), i32(NONE)
         if leader == number and misses.sets[number] != NONE:
             chief = _first_with(by_set, size, misses.sets, number)
             if chief != number:
-                misses.links[number] = atomic_exchange(misses.links + chief, number)
+                misses.links[number] = nl.atomic_exchange(misses.links + chief, number)
         elif leader != number and counts_repeats:
-            atomic_add(misses.merits + leader, 1)
+            nl.atomic_add(misses.merits + leader, 1)
         misses.leaders[number], misses.is_chief[number] = leader, chief == number
 
 
-@helper
+@nl.device_function
 def _precedes(misses: Misses, a: i32, b: i32) -> bool:
     if misses.merits[a] != misses.merits[b]:
         return misses.merits[a] > misses.merits[b]
     return misses.keys[a] < misses.keys[b]
 
 
-@helper
+@nl.device_function
 def sort_chain(misses: Misses, chief: i64) -> i32:
     """Chain a set's leaders by descending merit and then ascending key, and give the first.
 
@@ -203,20 +190,22 @@ def _grant(misses: Misses, slots: Slots, leader: i32, slot: i64) -> None:
 
 def _grant_and_rank(misses: Misses, slots: Slots, leader: i32, slot: i64) -> None:
     bucket = misses.tallies + (misses.keys[leader] >> slots.bucket_shift)
-    misses.slots[leader], misses.ranks[leader] = slot, atomic_add(bucket, 1)
+    misses.slots[leader], misses.ranks[leader] = slot, nl.atomic_add(bucket, 1)
 
 
 #: ``grant(misses, slots, leader, slot)`` has the leader's row fetched into the slot.
-grant = helper(_grant, on_gpu=_grant_and_rank)
+grant = nl.device_function(_grant, on_gpu=_grant_and_rank)
 
 
-@helper
+@nl.device_function
 def redirect(misses: Misses, slots: Slots, number: i64, addresses: Pointer[i64]) -> None:
     """Tell the miss's position where its row will be, unless `addresses` is null."""
-    if address_of(addresses):
+    if nl.address_of(addresses):
         leader = misses.leaders[number]
         slot = misses.slots[leader]
         address = (
-            misses.sources[leader] if slot == NONE else address_of(slots.rows + slot * slots.size)
+            misses.sources[leader]
+            if slot == NONE
+            else nl.address_of(slots.rows + slot * slots.size)
         )
         addresses[misses.positions[number]] = address

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from numbakern.runtime.checks import check_integer, is_list
-from numbakern.runtime.dispatch import place_named
+from numbakern.runtime.host.checks import check_integer, is_list
+from numbakern.runtime.host.dispatch import context_on
 
 
 def pinned_empty(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> np.ndarray:
@@ -22,7 +22,7 @@ def pinned_empty(shape: int | tuple[int, ...], dtype: Any = np.uint8) -> np.ndar
     if parsed is None or parsed.hasobject or not parsed.itemsize or parsed.shape:
         raise TypeError(f"dtype is {dtype!r}; expected a NumPy dtype of numbers")
     size = check_integer("the size of shape", math.prod(sizes) * parsed.itemsize, 0, 2**62)
-    with place_named("cuda"):
-        from numbakern.runtime.cuda import pinning
+    with context_on("cuda") as context:
+        from numbakern.runtime.host.cuda import pinning
 
-        return pinning.pinned_bytes((size,)).array.view(parsed).reshape(sizes)
+        return pinning.pinned_bytes(cast(Any, context).gpu, size).view(parsed).reshape(sizes)

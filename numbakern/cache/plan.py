@@ -11,7 +11,7 @@ from numbakern.cache.misses import MOST_SETS, WAYS
 from numbakern.cache.row_types import ROW_ALIGNMENT, check_row_type, row_bytes
 from numbakern.cache.sets import MOST_TAGS, SET_BYTES
 from numbakern.cache.table import LARGEST_DIM
-from numbakern.runtime.checks import check_choice, check_integer, check_real, is_list
+from numbakern.runtime.host.checks import check_choice, check_integer, check_real, is_list
 
 #: Of tables, or of features.
 _LONGEST_LIST = 1 << 20

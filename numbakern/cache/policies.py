@@ -17,9 +17,8 @@ from numbakern.cache.misses import (
     sort_chain,
 )
 from numbakern.cache.sets import CLOCK, HISTORY, ROWS_FETCHED, State, home_of, is_lfu, scramble
-from numbakern.runtime.language import Pointer, helper, i32, i64, u8, u32
-from numbakern.runtime.sweep import add_up, prefetch, task_items
-from numbakern.runtime.unrolling import span, unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64, u8, u32
 
 #: LFU tells no larger counts apart.
 MOST_USES = 255
@@ -30,44 +29,44 @@ HALF_LIFE = 128
 _OLDEST, _OLDEST_UNDER_LFU = 2**26 - 1, 2**18 - 1
 
 
-@helper
+@nl.device_function
 def _uses(state: State, slot: i64) -> i32:
     return i32(min(state.uses[slot], u32(MOST_USES)))
 
 
-@helper
+@nl.device_function
 def _victim(state: State, first: i64, now: u32) -> i64:
     """The slot to give up next in the set that starts at `first`, or NONE."""
     best = i32(0)
     if is_lfu(state):
-        for way in unroll(WAYS):
+        for way in nl.unroll(WAYS):
             age = i32(min(u32(now - state.stamps[first + way]), u32(_OLDEST_UNDER_LFU)))
             rank = i32(MOST_USES - _uses(state, first + way) << 23 | age << 5 | WAYS - 1 - way)
             best = max(best, rank if age else i32(0))
     else:
-        for way in unroll(WAYS):
+        for way in nl.unroll(WAYS):
             age = i32(min(u32(now - state.stamps[first + way]), u32(_OLDEST)))
             best = max(best, i32(age << 5 | WAYS - 1 - way))
     return first + WAYS - 1 - (best & WAYS - 1) if best >= WAYS else NONE
 
 
-@helper
+@nl.device_function
 def _tag(state: State, misses: Misses, leader: i32) -> u32:
     return home_of(misses.keys[leader], state.sets)[1]
 
 
-@helper
+@nl.device_function
 def _past_uses(state: State, home: i64, tag: u32) -> Pointer[u8]:
     return state.history + (home * HISTORY + (scramble(tag) & HISTORY - 1))
 
 
-@helper
+@nl.device_function
 def _remember(state: State, home: i64, tag: u32, uses: i64) -> None:
     past = _past_uses(state, home, tag)
     past[0] = max(i64(past[0]), uses)
 
 
-@helper
+@nl.device_function
 def _count_misses(state: State, misses: Misses, chief: i64) -> None:
     """Add each leader's history to its merit."""
     home, leader = misses.sets[chief], i32(chief)
@@ -79,16 +78,16 @@ def _count_misses(state: State, misses: Misses, chief: i64) -> None:
     state.wear[home] = min(wear, HALF_LIFE)
 
 
-@helper
+@nl.device_function
 def _halve_counts(state: State, home: i64) -> None:
     state.wear[home] = 0
-    for way in span(0, WAYS, 1):
+    for way in nl.span(0, WAYS, 1):
         state.uses[home * WAYS + way] = _uses(state, home * WAYS + way) >> 1
-    for cell in span(0, HISTORY, 1):
+    for cell in nl.span(0, HISTORY, 1):
         state.history[home * HISTORY + cell] >>= 1
 
 
-@helper
+@nl.device_function
 def _admit_to_set(state: State, misses: Misses, chief: i64, now: u32) -> i64:
     """Give the number of rows admitted."""
     home, admitted = misses.sets[chief], 0
@@ -108,7 +107,7 @@ def _admit_to_set(state: State, misses: Misses, chief: i64, now: u32) -> i64:
         grant(misses, state.slots, leader, slot)
         leader, admitted = misses.links[leader], admitted + 1
     if is_lfu(state):
-        for _ in span(admitted, WAYS, 1):  # as far as the chain is sorted
+        for _ in nl.span(admitted, WAYS, 1):  # as far as the chain is sorted
             if leader == NONE:
                 break
             _remember(state, home, _tag(state, misses, leader), misses.merits[leader])
@@ -118,25 +117,25 @@ def _admit_to_set(state: State, misses: Misses, chief: i64, now: u32) -> i64:
     return admitted
 
 
-@helper
+@nl.device_function
 def _prefetch_set(state: State, home: i64) -> None:
-    for half in unroll(2):
+    for half in nl.unroll(2):
         slot = home * WAYS + half * WAYS // 2
-        prefetch(state.tags + slot)
-        prefetch(state.stamps + slot)
+        nl.prefetch(state.tags + slot)
+        nl.prefetch(state.stamps + slot)
         if is_lfu(state):
-            prefetch(state.uses + slot)
-            prefetch(state.history + (home * HISTORY + half * HISTORY // 2))
-            prefetch(state.wear + home)
+            nl.prefetch(state.uses + slot)
+            nl.prefetch(state.history + (home * HISTORY + half * HISTORY // 2))
+            nl.prefetch(state.wear + home)
 
 
-@helper
+@nl.device_function
 def admit(task: i64, state: State, scratch: Scratch) -> None:
     """An item is a miss. A chief's thread owns its set's metadata and its chain."""
     misses, admitted = misses_in(scratch), 0
     count = misses.tallies[LISTED]
-    for number in task_items(task, count):
+    for number in nl.task_items(task, count):
         _prefetch_set(state, misses.sets[min(number + AHEAD, count - 1)])
         if misses.is_chief[number]:
             admitted += _admit_to_set(state, misses, number, u32(state.counters[CLOCK]))
-    add_up(state.counters + ROWS_FETCHED, admitted)
+    nl.subgroup_add(state.counters + ROWS_FETCHED, admitted)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from numbakern.cache.misses import Scratch
 from numbakern.cache.sets import State
-from numbakern.runtime.language import Pointer, f32, helper, i32, i64, u32
-from numbakern.runtime.operands import Floats, Integers, read_integer
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
 #: What an index turns out to be. The first two have a row. A resident table is whole on the device.
 CACHED, RESIDENT, PRUNED, BAD = range(4)
@@ -25,7 +25,7 @@ NOWHERE = 2**62
 
 class Request(NamedTuple):
     features: Pointer[i64]  # [feature_count, FIELDS]
-    indices: Integers  # [positions]
+    indices: nl.Integers  # [positions]
     starts: Pointer[i64]  # [feature_count * batch + 1] the offsets, repaired
     addresses: Pointer[i64]  # [positions] 0 for a position that contributes nothing
     positions: i64
@@ -34,11 +34,11 @@ class Request(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What the steps before pooling take. Sharing it lets a GPU's launches be packed once."""
+    """What the steps before pooling take."""
 
     state: State
     request: Request
-    offsets: Integers  # [feature_count * batch + 1] as given
+    offsets: nl.Integers  # [feature_count * batch + 1] as given
     scratch: Scratch
     #: Whether the statistics count its hits, misses and bad input.
     counts: i32
@@ -46,7 +46,7 @@ class Call(NamedTuple):
 
 class Pooling(NamedTuple):
     weights: Pointer[f32]  # [positions], if not null
-    out: Floats  # [batch, columns], or [positions, columns] without pooling
+    out: nl.Floats  # [batch, columns], or [positions, columns] without pooling
     columns: i64
     mode: i32
 
@@ -62,19 +62,19 @@ def batch_of(offsets: int, features: int) -> int:
     return batch
 
 
-@helper
-def clamp_offset(offsets: Integers, number: i64, bags: i64, count: i64) -> tuple[i64, bool]:
+@nl.device_function
+def clamp_offset(offsets: nl.Integers, number: i64, bags: i64, count: i64) -> tuple[i64, bool]:
     """An offset brought into range, and whether it was bad.
 
     A running maximum of these repairs the offsets that decrease.
     """
-    offset = read_integer(offsets, number)
+    offset = nl.read_integer(offsets, number)
     clamped = count if number == bags else min(max(offset, 0), count)
-    is_misplaced = offset < read_integer(offsets, number - 1) if number else offset != 0
+    is_misplaced = offset < nl.read_integer(offsets, number - 1) if number else offset != 0
     return clamped, is_misplaced or offset != clamped
 
 
-@helper
+@nl.device_function
 def feature_at(request: Request, position: i64) -> Pointer[i64]:
     """The feature whose bags hold `position`."""
     low, high = i32(0), i32(request.feature_count - 1)
@@ -87,7 +87,7 @@ def feature_at(request: Request, position: i64) -> Pointer[i64]:
     return request.features + low * FIELDS
 
 
-@helper
+@nl.device_function
 def classify(
     request: Request, feature: Pointer[i64], position: i64, index: i64
 ) -> tuple[i32, i64, i64]:
@@ -100,7 +100,7 @@ def classify(
     return i32(kind), feature[FIRST_KEY] + index, feature[ADDRESS] + index * feature[STRIDE]
 
 
-@helper
+@nl.device_function
 def open_bag(
     request: Request, pooling: Pooling, bag: i64
 ) -> tuple[Pointer[i64], i64, i64, i64, f32]:

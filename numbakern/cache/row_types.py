@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.checks import check_choice
+from numbakern.runtime.host.checks import check_choice
 
 #: Bits in a value. This number also tells the kernels a row's type.
 BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4, "int2": 2}

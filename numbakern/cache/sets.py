@@ -8,17 +8,8 @@ number of the call that last used it. A *slot* is a way's number in the whole ca
 from typing import NamedTuple
 
 from numbakern.cache.misses import WAYS, Slots
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    atomic_add,
-    helper,
-    i32,
-    i64,
-    u8,
-    u32,
-    u64,
-)
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64, u8, u32, u64
 
 #: An empty way's tag is all ones, which no key may have.
 MOST_TAGS = 2**32 - 1
@@ -47,7 +38,7 @@ class State(NamedTuple):
     wear: Pointer[i32]  # [sets] the rows that missed since the set's counts were last halved
 
 
-@helper
+@nl.device_function
 def scramble(number: u32) -> u32:
     """MurmurHash3's 32-bit finalizer."""
     mixed = u32((number ^ number >> 16) * 0x85EBCA6B)
@@ -55,7 +46,7 @@ def scramble(number: u32) -> u32:
     return u32(mixed ^ mixed >> 16)
 
 
-@helper
+@nl.device_function
 def home_of(key: i64, sets: i64) -> tuple[i32, u32]:
     """The key's set and tag.
 
@@ -67,19 +58,19 @@ def home_of(key: i64, sets: i64) -> tuple[i32, u32]:
     return i32(number if number < sets else number - sets), tag
 
 
-@helper
+@nl.device_function
 def is_lfu(state: State) -> bool:
-    return address_of(state.uses) != 0
+    return nl.address_of(state.uses) != 0
 
 
-@helper
+@nl.device_function
 def row_in_slot(state: State, slot: i64) -> Pointer[u8]:
     return state.slots.rows + slot * state.slots.size
 
 
-@helper
+@nl.device_function
 def note_hit(state: State, slot: i64, now: u32) -> None:
     if state.stamps[slot] != now:  # a GPU also writes faster to memory that it has just read
         state.stamps[slot] = now
     if is_lfu(state):
-        atomic_add(state.uses + slot, 1)
+        nl.atomic_add(state.uses + slot, 1)

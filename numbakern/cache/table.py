@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from numbakern.cache import row_types
-from numbakern.runtime.checks import check_choice, check_dtype, check_integer, check_ndim
-from numbakern.runtime.cpu.place import HOST
-from numbakern.runtime.dispatch import place_of
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, UINT8
-from numbakern.runtime.place import Array
+from numbakern.runtime.host.arrays import as_numpy
+from numbakern.runtime.host.borrowing import Borrowed
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import check_choice, check_dtype, check_integer, check_ndim
+from numbakern.runtime.host.cpu.context import aligned_array
+from numbakern.runtime.host.dispatch import context_of
 
 LARGEST_DIM = 1 << 24
 #: Conversions work on this many values at a time, so that their temporaries stay in the cache.
@@ -24,11 +27,11 @@ def _row_ranges(rows: int, dim: int) -> Iterator[slice]:
 
 
 def _host_matrix(name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.ndarray:
-    with place_of(name, value) as place:
-        array = place.view(name, value)
+    with context_of(name, value) as context:
+        array = context.view(name, value)
         check_dtype(name, array.dtype, dtypes)
         check_ndim(name, array, 2)
-        return place.download(array)
+        return context.download(array)
 
 
 class EmbeddingTable:
@@ -41,7 +44,7 @@ class EmbeddingTable:
     def __init__(self, data: Array, row_type: str, dim: int) -> None:
         self._row_type = row_types.check_row_type(row_type)
         self._dim = check_integer("dim", dim, 1, LARGEST_DIM)
-        rows = data if type(data) is np.memmap else HOST.view("data", data)
+        rows = as_numpy("data", data)
         check_dtype("data", rows.dtype, (UINT8,))
         check_ndim("data", rows, 2)
         size = row_types.row_bytes(self._row_type, self._dim)
@@ -50,8 +53,12 @@ class EmbeddingTable:
                 f"data has rows of {rows.shape[1]} bytes; expected at least {size} "
                 f"for {self._dim} {self._row_type} values"
             )
+        self._borrowed = Borrowed(rows if type(rows) is np.memmap else np.asarray(rows))
         # Kernels step from row to row by any distance, but need a row's bytes side by side.
-        self._data: np.ndarray = rows if rows.strides[1] == 1 else np.ascontiguousarray(rows)
+        self._copy = None if rows.strides[1] == 1 else np.ascontiguousarray(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EmbeddingTable, (np.asarray(self.data), self._row_type, self._dim)
 
     @classmethod
     def from_float(
@@ -116,7 +123,7 @@ class EmbeddingTable:
         if not 1 <= dim <= LARGEST_DIM:
             raise ValueError(f"{name} has rows of {dim}; expected 1 to {LARGEST_DIM} values")
         stride = row_types.row_bytes(row_type, dim, row_alignment)
-        data = HOST.aligned_bytes(rows * stride).reshape(rows, stride)
+        data = aligned_array(rows * stride).reshape(rows, stride)
         for part in _row_ranges(rows, dim):
             encoded, failed = encode(part)
             if failed.any():
@@ -130,11 +137,11 @@ class EmbeddingTable:
 
     @property
     def data(self) -> np.ndarray:
-        return self._data
+        return self._borrowed.array if self._copy is None else self._copy
 
     @property
     def rows(self) -> int:
-        return len(self._data)
+        return len(self.data)
 
     @property
     def dim(self) -> int:
@@ -151,5 +158,21 @@ class EmbeddingTable:
         """Every row, as float32 ``[rows, dim]``."""
         values = np.empty((self.rows, self.dim), FLOAT32)
         for part in _row_ranges(self.rows, self.dim):
-            values[part] = row_types.decode(self._data[part], self.row_type, self.dim)
+            values[part] = row_types.decode(self.data[part], self.row_type, self.dim)
         return values
+
+
+def storage_of(table: EmbeddingTable) -> Any:
+    """The torch storage that `table.data` lies in, if any."""
+    return table._borrowed.storage if table._copy is None else None
+
+
+def is_writable(table: EmbeddingTable) -> bool:
+    return table._borrowed.array.flags.writeable
+
+
+def write_rows(table: EmbeddingTable, rows: np.ndarray, data: np.ndarray) -> None:
+    """Write unpadded rows to the caller's array, and to the table's copy of it if it has one."""
+    for array in (table._borrowed.array, table._copy):
+        if array is not None:
+            array[rows, : data.shape[1]] = data

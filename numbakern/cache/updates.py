@@ -1,8 +1,7 @@
 """Writing new rows through to a table, and to every copy that any cache has of them."""
 
-import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,20 @@ from numbakern.cache.misses import WAYS
 from numbakern.cache.plan import Plan
 from numbakern.cache.sets import State, home_of, row_in_slot
 from numbakern.cache.storage import Storage
-from numbakern.cache.table import EmbeddingTable
-from numbakern.runtime.dispatch import place_named
-from numbakern.runtime.language import Pointer, address_of, cast, i64, u8
-from numbakern.runtime.locks import fork_safe_lock
-from numbakern.runtime.sweep import Sweep, my_items, wait_for_inputs
-from numbakern.runtime.unrolling import span
+from numbakern.cache.table import EmbeddingTable, write_rows
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.host.dispatch import context_on
+from numbakern.runtime.host.locks import fork_safe_lock
+from numbakern.runtime.lang import Pointer, i64, u8
 
+_NANOSECONDS_PER_ROW = 100
 #: Held while a table is written or copied. Only its holder takes several caches' turns.
 _lock = fork_safe_lock()
 _storages: weakref.WeakSet[Storage] = weakref.WeakSet()
 
 
-@Sweep
+@jit.GridStrideKernel
 def replace_copies(
     task: i64,
     state: State,
@@ -39,55 +39,81 @@ def replace_copies(
 
     A table with no `first_key` lives whole at the address `resident`.
     """
-    wait_for_inputs()
-    for number in my_items(task, count):
+    nl.wait_for_inputs()
+    for number in nl.my_items(task, count):
         target = resident + rows[number] * stride
         if first_key >= 0:
             home, tag = home_of(first_key + rows[number], state.sets)
             target = 0
-            for slot in span(home * WAYS, (home + 1) * WAYS, 1):
+            for slot in nl.span(home * WAYS, (home + 1) * WAYS, 1):
                 if state.tags[slot] == tag:
-                    target = address_of(row_in_slot(state, slot))
-        for at in span(0, size if target else 0, 1):
-            cast(target, u8)[at] = data[number * size + at]
+                    target = nl.address_of(row_in_slot(state, slot))
+        for at in nl.span(0, size if target else 0, 1):
+            nl.cast(target, u8)[at] = data[number * size + at]
 
 
-def updated_storage(place: Any, plan: Plan, tables: Sequence[EmbeddingTable]) -> Storage:
+def updated_storage(context: Any, plan: Plan, tables: Sequence[EmbeddingTable]) -> Storage:
     """A new `Storage`, which every later `write_through` reaches."""
     with _lock:
-        storage = Storage(place, plan, tables)
+        storage = Storage(context, plan, tables)
         _storages.add(storage)
     return storage
 
 
 def write_through(table: EmbeddingTable, rows: np.ndarray, data: np.ndarray) -> None:
     """`rows` are distinct and in range, and `data` has their unpadded bytes."""
-    with _lock, contextlib.ExitStack() as turns:
-        copies = []
-        for storage in list(_storages):
-            if numbers := [n for n, some in enumerate(storage.tables) if some is table]:
-                place = turns.enter_context(place_named(storage.device))
-                turns.enter_context(storage.turn(place))
-                storage.wait()  # queued kernels may be reading the table itself
-                uploaded = place.upload(rows), place.upload(data)
-                _replace(place, storage, numbers[0], *uploaded, count=0)  # compiles, if it must
-                copies += [(place, storage, number, uploaded) for number in numbers]
-        try:
-            table.data[rows, : data.shape[1]] = data
-            for place, storage, number, uploaded in copies:
-                if (host_copy := storage.exposures[number].host_copy) is not None:
-                    host_copy[rows, : data.shape[1]] = data
-                with place_named(storage.device):
-                    _replace(place, storage, number, *uploaded, count=len(rows))
-        except BaseException:
-            for place, storage, _, _ in copies:
-                storage.forget_rows(place)
-            raise
+    with _lock:
+        storages = [s for s in list(_storages) if any(some is table for some in s.tables)]
+        _holding(
+            [storage.lock for storage in storages], lambda: _write(table, storages, rows, data)
+        )
 
 
-def _replace(place: Any, storage: Storage, number: int, rows: Any, data: Any, count: int) -> None:
+def _holding(locks: Sequence[Any], work: Callable[[], None]) -> None:
+    """An `ExitStack` would keep a lock that Ctrl-C came just after."""
+    if not locks:
+        return work()
+    with locks[0]:
+        _holding(locks[1:], work)
+
+
+def _write(
+    table: EmbeddingTable, storages: list[Storage], rows: np.ndarray, data: np.ndarray
+) -> None:
+    uploads = []
+    for storage in storages:  # all that may fail comes before the first change
+        with context_on(storage.device) as context, storage.turn(context):
+            storage.wait()  # queued kernels may be reading the table itself
+            uploads.append((context.upload(rows), context.upload(data)))
+            _replace(context, storage, storage.tables.index(table), *uploads[-1], count=0)
+
+    def write_everywhere() -> None:
+        write_rows(table, rows, data)
+        for storage, uploaded in zip(storages, uploads, strict=True):
+            with context_on(storage.device) as context, storage.turn(context):
+                for number in (n for n, some in enumerate(storage.tables) if some is table):
+                    if (host_copy := storage.exposures[number].host_copy) is not None:
+                        host_copy[rows, : data.shape[1]] = data
+                    _replace(context, storage, number, *uploaded, count=len(rows))
+
+    try:
+        write_everywhere()
+    except KeyboardInterrupt:
+        write_everywhere()  # so that no copy is left behind the others
+        raise
+
+
+def _replace(context: Any, storage: Storage, number: int, rows: Any, data: Any, count: int) -> None:
     exposure = storage.exposures[number]
     where = storage.plan.first_keys[number], exposure.address, exposure.stride
-    replace_copies.over_items(
-        place, len(rows), 100, storage.state, *where, rows, data, count, data.shape[1]
+    context.launch_items(
+        replace_copies,
+        rows.size,
+        _NANOSECONDS_PER_ROW,
+        storage.state,
+        *where,
+        rows,
+        data,
+        count,
+        data.shape[1],
     )

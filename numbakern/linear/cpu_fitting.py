@@ -7,24 +7,8 @@ the best of the integers near its floats. A block that this leaves no better tha
 
 from typing import Any, NamedTuple
 
-from numbakern.runtime.cpu.simd import FloatVec, IntVec, select, splat, truncate, view
-from numbakern.runtime.language import (
-    ROUNDING_BIAS,
-    Lanes,
-    Pointer,
-    at_least,
-    at_most,
-    f32,
-    float_to_half,
-    fma,
-    half_to_float,
-    helper,
-    i32,
-    i64,
-    local_array,
-    word_to_float,
-)
-from numbakern.runtime.unrolling import span
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64
 
 #: A part's extreme weight is tried at this many levels to either side of the extreme level.
 _TRIES = 9
@@ -33,7 +17,7 @@ _MOST_PARTS = 16
 _COARSE_HALVES = 16
 #: A fit must leave less than this share of the error of zeros. The rest covers the sums' rounding.
 _WORTH_KEEPING = 0.999
-_for_each_part = local_array(FloatVec, _MOST_PARTS)
+_for_each_part = nl.local_array(nl.FloatVec, _MOST_PARTS)
 
 
 class Range(NamedTuple):
@@ -68,68 +52,68 @@ class Fields(NamedTuple):
     offset: Pointer[Any]
 
 
-@helper
+@nl.device_function
 def _every(value: f32) -> Lanes:
-    return splat(FloatVec, value)
+    return nl.splat(nl.FloatVec, value)
 
 
-@helper
+@nl.device_function
 def _magnitude(value: Lanes) -> Lanes:
-    return view(FloatVec, view(IntVec, value) & 0x7FFFFFFF)
+    return nl.bitcast(nl.FloatVec, nl.bitcast(nl.IntVec, value) & 0x7FFFFFFF)
 
 
-@helper
+@nl.device_function
 def _ratio(top: Lanes, bottom: Lanes) -> Lanes:
-    return select(_magnitude(bottom) > f32(1e-37), top / bottom, 0)
+    return nl.select(_magnitude(bottom) > f32(1e-37), top / bottom, 0)
 
 
-@helper
+@nl.device_function
 def _nearest_integer(value: Lanes, within: Range) -> Lanes:
-    clamped = at_most(at_least(value, within.lowest), within.highest)
-    return clamped + f32(ROUNDING_BIAS) - f32(ROUNDING_BIAS)
+    clamped = nl.at_most(nl.at_least(value, within.lowest), within.highest)
+    return clamped + f32(nl.ROUNDING_BIAS) - f32(nl.ROUNDING_BIAS)
 
 
-@helper
+@nl.device_function
 def _nearest_entry(value: Lanes, scheme: Scheme, column: i64) -> Lanes:
     table, found = scheme.table, _every(scheme.table[column])
-    for at in span(2, 2 * scheme.table_size, 2):
+    for at in nl.span(2, 2 * scheme.table_size, 2):
         is_above = value > (table[at - 2] + table[at]) * f32(0.5)
-        found = select(is_above, _every(table[at + column]), found)
+        found = nl.select(is_above, _every(table[at + column]), found)
     return found
 
 
-@helper
+@nl.device_function
 def _nearest_level(value: Lanes, scheme: Scheme) -> Lanes:
     if scheme.table_size:
         return _nearest_entry(value, scheme, 0)
     return _nearest_integer(value, scheme.levels)
 
 
-@helper
+@nl.device_function
 def _peak(values: Pointer[Any], count: i32) -> Lanes:
     """The value of the largest magnitude, with its sign."""
     peak = _every(0)
-    for i in span(0, count, 1):
-        peak = select(_magnitude(values[i]) > _magnitude(peak), values[i], peak)
+    for i in nl.span(0, count, 1):
+        peak = nl.select(_magnitude(values[i]) > _magnitude(peak), values[i], peak)
     return peak
 
 
-@helper
+@nl.device_function
 def _far_end(ends: Range) -> f32:
     return ends.lowest if -ends.lowest > ends.highest else ends.highest
 
 
-@helper
+@nl.device_function
 def _refit(
     weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme
 ) -> tuple[Lanes, Lanes]:
     """The best scale and offset for the levels that these ones choose."""
     inverse, count = _ratio(_every(1), scale), f32(scheme.part_weights)
     levels = squares = products = total = _every(0)
-    for i in span(0, scheme.part_weights, 1):
+    for i in nl.span(0, scheme.part_weights, 1):
         level = _nearest_level((weights[i] - offset) * inverse, scheme)
-        levels, squares = levels + level, fma(level, level, squares)
-        total, products = total + weights[i], fma(level, weights[i], products)
+        levels, squares = levels + level, nl.fma(level, level, squares)
+        total, products = total + weights[i], nl.fma(level, weights[i], products)
     through_zero = _ratio(products, squares)
     if not scheme.offset_sign:
         return through_zero, offset
@@ -137,40 +121,42 @@ def _refit(
     offset = (total - scale * levels) / count
     if scheme.block_parts == 1:
         return scale, offset
-    return select(offset > 0, through_zero, scale), at_most(offset, f32(0))  # parts share a sign
+    return nl.select(offset > 0, through_zero, scale), nl.at_most(
+        offset, f32(0)
+    )  # parts share a sign
 
 
-@helper
+@nl.device_function
 def _error(weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme) -> Lanes:
     inverse, error = _ratio(_every(1), scale), _every(0)
-    for i in span(0, scheme.part_weights, 1):
+    for i in nl.span(0, scheme.part_weights, 1):
         shifted = weights[i] - offset
         miss = shifted - scale * _nearest_level(shifted * inverse, scheme)
-        error = fma(miss, miss, error)
+        error = nl.fma(miss, miss, error)
     return error
 
 
-@helper
+@nl.device_function
 def _fit_part(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
     reach, start = _peak(weights, scheme.part_weights), _every(0)
     if scheme.offset_sign:
         start, top = weights[0] if scheme.block_parts == 1 else start, weights[0]
-        for i in span(0, scheme.part_weights, 1):
-            start, top = at_most(weights[i], start), at_least(weights[i], top)
+        for i in nl.span(0, scheme.part_weights, 1):
+            start, top = nl.at_most(weights[i], start), nl.at_least(weights[i], top)
         reach = top - start
     best_scale, best_offset = reach / _far_end(scheme.levels), start
     least = _error(weights, best_scale, best_offset, scheme)
-    for step in span(-_TRIES, _TRIES + 1, 1):
+    for step in nl.span(-_TRIES, _TRIES + 1, 1):
         guess = reach / (_far_end(scheme.levels) + f32(step) * scheme.stride)
         scale, offset = _refit(weights, guess, start, scheme)
         error = _error(weights, scale, offset, scheme)
-        best_scale = select(least > error, scale, best_scale)
-        best_offset = select(least > error, offset, best_offset)
-        least = at_most(error, least)
+        best_scale = nl.select(least > error, scale, best_scale)
+        best_offset = nl.select(least > error, offset, best_offset)
+        least = nl.at_most(error, least)
     return best_scale, best_offset
 
 
-@helper
+@nl.device_function
 def _block_half(
     of_parts: Pointer[Any], ends: Range, sign: f32, round_up_below: i32, scheme: Scheme
 ) -> tuple[Lanes, Lanes]:
@@ -179,21 +165,21 @@ def _block_half(
     It is the nearest half, but rounds away from zero below `round_up_below` times the smallest.
     """
     wanted = _peak(of_parts, scheme.block_parts) / _far_end(ends) * sign
-    bits = float_to_half(wanted)
-    outward = select(_magnitude(wanted) > _magnitude(half_to_float(bits)), bits + 1, bits)
-    bits = select(bits & 0x7FFF > round_up_below - 1, bits, outward)
-    return bits, half_to_float(bits) * sign
+    bits = nl.float_to_half(wanted)
+    outward = nl.select(_magnitude(wanted) > _magnitude(nl.half_to_float(bits)), bits + 1, bits)
+    bits = nl.select(bits & 0x7FFF > round_up_below - 1, bits, outward)
+    return bits, nl.half_to_float(bits) * sign
 
 
-@helper
+@nl.device_function
 def _block_power(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
     """The peak lands between levels 8 and 16, as the MX specification has it."""
-    exponent = view(IntVec, _magnitude(_peak(weights, scheme.part_weights))) >> 23
-    byte = select(exponent > 4, exponent - 2, 2)
-    return byte, word_to_float(byte - 1 << 23)
+    exponent = nl.bitcast(nl.IntVec, _magnitude(_peak(weights, scheme.part_weights))) >> 23
+    byte = nl.select(exponent > 4, exponent - 2, 2)
+    return byte, nl.word_to_float(byte - 1 << 23)
 
 
-@helper
+@nl.device_function
 def _choose_integers(
     weights: Pointer[Any], wanted: Any, of_block: Any, scheme: Scheme
 ) -> tuple[Lanes, Lanes, Lanes]:
@@ -205,41 +191,41 @@ def _choose_integers(
     best_scale = _nearest_integer(near_scale, scheme.part_scales)
     best_offset = _nearest_integer(near_offset, scheme.part_offsets)
     least = _error(weights, best_scale * of_block[0], best_offset * of_block[1], scheme)
-    for step in span(0, 0 if scheme.block_parts == 1 else 9 if scheme.offset_sign else 3, 1):
+    for step in nl.span(0, 0 if scheme.block_parts == 1 else 9 if scheme.offset_sign else 3, 1):
         scale = _nearest_integer(near_scale + f32(step % 3 - 1), scheme.part_scales)
         offset = _nearest_integer(near_offset + f32(step // 3 - 1), scheme.part_offsets)
         error = _error(weights, scale * of_block[0], offset * of_block[1], scheme)
-        best_scale = select(least > error, scale, best_scale)
-        best_offset = select(least > error, offset, best_offset)
-        least = at_most(error, least)
+        best_scale = nl.select(least > error, scale, best_scale)
+        best_offset = nl.select(least > error, offset, best_offset)
+        least = nl.at_most(error, least)
     return best_scale, best_offset, least
 
 
-@helper
+@nl.device_function
 def _write_codes(
     weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme, codes: Pointer[Any]
 ) -> None:
     inverse = _ratio(_every(1), scale)
-    for i in span(0, scheme.part_weights, 1):
+    for i in nl.span(0, scheme.part_weights, 1):
         value = (weights[i] - offset) * inverse
         if scheme.table_size:
-            codes[i] = truncate(_nearest_entry(value, scheme, 1))
+            codes[i] = nl.truncate(_nearest_entry(value, scheme, 1))
         else:
-            codes[i] = truncate(_nearest_integer(value, scheme.levels) - scheme.levels.lowest)
+            codes[i] = nl.truncate(_nearest_integer(value, scheme.levels) - scheme.levels.lowest)
 
 
-@helper
+@nl.device_function
 def _clear_if_useless(weights: Pointer[Any], error: Lanes, scheme: Scheme, fields: Fields) -> None:
     """With an offset, or no level at zero, even the smallest halves can overshoot tiny weights."""
     squares = _every(0)
-    for i in span(0, scheme.block_parts * scheme.part_weights, 1):
-        squares = fma(weights[i], weights[i], squares)
+    for i in nl.span(0, scheme.block_parts * scheme.part_weights, 1):
+        squares = nl.fma(weights[i], weights[i], squares)
     is_useful = squares * f32(_WORTH_KEEPING) > error
-    fields.scale[0] = select(is_useful, fields.scale[0], 0)
-    fields.offset[0] = select(is_useful, fields.offset[0], 0)
+    fields.scale[0] = nl.select(is_useful, fields.scale[0], 0)
+    fields.offset[0] = nl.select(is_useful, fields.offset[0], 0)
 
 
-@helper
+@nl.device_function
 def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
     """Gives the sum of the block's floats' magnitudes, which is infinite if a half overflows."""
     scales, offsets, count = _for_each_part(), _for_each_part(), scheme.part_weights
@@ -249,7 +235,7 @@ def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
         fields.scale[0], scale = _block_power(weights, scheme)
         scales[0], offsets[0] = scale, _every(0)
     else:
-        for part in span(0, scheme.block_parts, 1):
+        for part in nl.span(0, scheme.block_parts, 1):
             scales[part], offsets[part] = _fit_part(weights + part * count, scheme)
         fields.scale[0], scale = _block_half(
             scales, scheme.part_scales, f32(1), i32(max(coarse, 1)), scheme
@@ -258,12 +244,12 @@ def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
         offsets, scheme.part_offsets, scheme.offset_sign, coarse, scheme
     )
     error = _every(0)
-    for part in span(0, scheme.block_parts, 1):
+    for part in nl.span(0, scheme.block_parts, 1):
         own, wanted = weights + part * count, (scales[part], offsets[part])
         part_scale, part_offset, part_error = _choose_integers(own, wanted, (scale, offset), scheme)
         error = error + part_error
-        fields.part_scales[part] = truncate(part_scale - scheme.part_scales.lowest)
-        fields.part_offsets[part] = truncate(part_offset - scheme.part_offsets.lowest)
+        fields.part_scales[part] = nl.truncate(part_scale - scheme.part_scales.lowest)
+        fields.part_offsets[part] = nl.truncate(part_offset - scheme.part_offsets.lowest)
         codes = fields.codes + part * count
         _write_codes(own, part_scale * scale, part_offset * offset, scheme, codes)
     if not scheme.has_power_scale:  # whose nearest level is never farther than its zero

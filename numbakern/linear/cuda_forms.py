@@ -10,6 +10,7 @@ from numbakern.linear.cuda_step_floats import step_of_floats
 from numbakern.linear.cuda_step_halves import step_of_halves
 from numbakern.linear.format import GROUP, Format
 from numbakern.linear.records import HALF_WORDS, ROUNDED_WORDS
+from numbakern.runtime.host.tracing import pure
 
 #: Writing and adding a slice's sums takes about as long as multiplying this many inputs.
 _SLICE_COST = 1500
@@ -43,6 +44,7 @@ FLOATS = Form(step_of_floats, GROUP, step_groups=1, set_size=32, resident=3)
 _MOST_FOR_CODES = 32
 
 
+@pure
 @functools.lru_cache(maxsize=1024)
 def laps_in_a_slice(processors: int, resident: int, blocks: int, laps: int, lap_inputs: int) -> int:
     """Enough slices to fill the GPU, or a few more if they share the work out more evenly."""

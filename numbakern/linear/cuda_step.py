@@ -13,25 +13,22 @@ from typing import Any, NamedTuple
 
 from numbakern.linear.cuda_tiles import TILE_ROWS, read_staged_row, staged_row, staged_words
 from numbakern.linear.format import GROUP_QUADS, Format
-from numbakern.runtime.cuda.collectives import lane_number
-from numbakern.runtime.cuda.ptx import WARP, load_4_words
-from numbakern.runtime.cuda.tensor_cores import ROWS
-from numbakern.runtime.language import Pointer, f32, helper, i32, i64, local_array, u32
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
 #: The products that cover a warp's rows.
-BANDS = WARP // ROWS
+BANDS = nl.WARP // nl.MMA_ROWS
 LANE_ROWS = 2 * BANDS
 #: A lane's quads of one group, as [bands, first or second, upper or lower row].
 LANE_QUADS = 2 * LANE_ROWS
 
 
-@helper
+@nl.device_function
 def _keep_level(units: Pointer[u32], level: i32, sums: Pointer[f32]) -> i32:
     return level
 
 
-@helper
+@nl.device_function
 def _keep_sums(level: i32, divisors: Pointer[f32], sums: Pointer[f32]) -> None:
     return None
 
@@ -54,20 +51,20 @@ def quad_gap(format_: Format) -> int:
     return 1 if format_.codes and format_.codes.grid and format_.codes.parts == 1 else 4
 
 
-@helper
+@nl.device_function
 def first_quad(gap: i64) -> i32:
     """This lane's, in a group. Any order will do, since weights and inputs are in the same one."""
-    return i32(lane_number() & 3 if gap == 4 else 2 * (lane_number() & 3))
+    return i32(nl.lane_index() & 3 if gap == 4 else 2 * (nl.lane_index() & 3))
 
 
 def quad_locator(format_: Format) -> Callable[..., Any]:
     """Make ``locate(units, group, number)``: the unit and quad for one of the `LANE_QUADS`."""
     tile_words, gap = staged_words(format_), quad_gap(format_)
 
-    @helper
+    @nl.device_function
     def locate(units: Pointer[u32], group: i64, number: i64) -> tuple[Any, i64]:
         tile, quad = (number >> 2) * 2 + (number & 1), (number >> 1 & 1) * gap
-        unit = staged_row(units + tile * tile_words, lane_number() >> 2)
+        unit = staged_row(units + tile * tile_words, nl.lane_index() >> 2)
         return unit, group * GROUP_QUADS | quad | first_quad(gap)
 
     return locate
@@ -80,24 +77,24 @@ def own_unit_reader(format_: Format) -> tuple[Callable[..., Any], Callable[..., 
     """
     tile_words = staged_words(format_)
 
-    @helper
+    @nl.device_function
     def read(units: Pointer[u32], words: Pointer[u32]) -> None:
-        tile, row = lane_number() // TILE_ROWS, i32(lane_number() % TILE_ROWS)
+        tile, row = nl.lane_index() // TILE_ROWS, i32(nl.lane_index() % TILE_ROWS)
         read_staged_row(units + tile * tile_words, row, tile_words // TILE_ROWS, words)
 
-    return local_array(u32, tile_words // TILE_ROWS), read
+    return nl.local_array(u32, tile_words // TILE_ROWS), read
 
 
-@helper
+@nl.device_function
 def share(shared: Pointer[u32], number: i64, word: u32) -> None:
     """shared: [numbers, 8, LANE_ROWS]."""
-    shared[lane_number() % 8 * LANE_ROWS + lane_number() // 8 + number * WARP] = word
+    shared[nl.lane_index() % 8 * LANE_ROWS + nl.lane_index() // 8 + number * nl.WARP] = word
 
 
-@helper
+@nl.device_function
 def read_shared(shared: Pointer[u32], count: i64, words: Pointer[u32]) -> None:
     """words: [count, LANE_ROWS], for the rows whose fragments and sums this lane holds."""
-    for number in unroll(count):
-        four = load_4_words(shared + (lane_number() & -LANE_ROWS) + number * WARP)
-        for i in unroll(LANE_ROWS):
+    for number in nl.unroll(count):
+        four = nl.load_4_words(shared + (nl.lane_index() & -LANE_ROWS) + number * nl.WARP)
+        for i in nl.unroll(LANE_ROWS):
             words[number * LANE_ROWS + i] = four[i]

@@ -17,52 +17,21 @@ from numbakern.linear.records import (
     record_words,
 )
 from numbakern.linear.tiles import Tiles
-from numbakern.runtime.cuda.collectives import lane_number, warp_number, warp_sum
-from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
-from numbakern.runtime.cuda.ptx import (
-    WARP,
-    block_number,
-    block_size,
-    dp4a,
-    finish_copies,
-    load_4_words,
-    prefetch_span,
-    shared_array,
-    start_copy,
-    sync_block,
-    sync_warp,
-    thread_number,
-    wait_for_inputs,
-)
-from numbakern.runtime.kernel import variants
-from numbakern.runtime.language import (
-    Pointer,
-    cast,
-    f32,
-    fma,
-    helper,
-    i32,
-    i64,
-    local_array,
-    to_float,
-    u8,
-    u32,
-    word_to_float,
-)
-from numbakern.runtime.operands import Floats, read_float_or_zero, write_float
-from numbakern.runtime.unrolling import span, unroll
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 _MOST_WARPS = 8
 #: The blocks that share a processor, which bounds their registers.
 _RESIDENT = 5
 #: The units that a warp works on side by side.
-_SLICES = WARP // TILE_ROWS
+_SLICES = nl.WARP // TILE_ROWS
 #: With this many words between them, their records lie in different banks.
 _GAP = 4
 #: Weights fetched into L2 while the records are still being made.
 _HEAD_START_BYTES = 4 << 20
 
-_partials = shared_array(f32, _MOST_WARPS * TILE_ROWS)
+_partials = nl.shared_array(f32, _MOST_WARPS * TILE_ROWS)
 
 
 def _rounded_adder(format_: Any) -> Callable[..., Any]:
@@ -73,35 +42,35 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
     has_centre, has_offset = described.centre > 0, described.offset is not None
     blocks, block_groups = format_.unit_blocks, format_.block_groups
 
-    @helper
+    @nl.device_function
     def dot(unit: Pointer[u32], group: i64, record: Pointer[u32], starts: Any) -> i32:
         total = products = i32(0)
-        for half in unroll(2):
-            x = load_4_words(record + 4 * half)
+        for half in nl.unroll(2):
+            x = nl.load_4_words(record + 4 * half)
             if half < parts:
                 products = i32(starts[half] if has_centre else 0)
-            for i in unroll(4):
-                products = dp4a(codes(unit, group * GROUP_QUADS + 4 * half + i), x[i], products)
+            for i in nl.unroll(4):
+                products = nl.dp4a(codes(unit, group * GROUP_QUADS + 4 * half + i), x[i], products)
             if half == 1 or parts == 2:
                 total = i32(total + products * part_scale(unit, (2 * group + half) * parts >> 1))
         return total
 
-    @helper
+    @nl.device_function
     def add_unit(unit: Pointer[u32], inputs: Pointer[u32], total: f32) -> f32:
-        for block in unroll(blocks):
+        for block in nl.unroll(blocks):
             scaled = shift = f32(-0.0)
-            for in_block in unroll(block_groups):
+            for in_block in nl.unroll(block_groups):
                 group = block * block_groups + in_block
                 record = inputs + group * ROUNDED_WORDS
-                x_scale, first, second, _ = load_4_words(record + SCALE)
-                products = to_float(dot(unit, group, record, (first, second)))
-                scaled = fma(products, word_to_float(x_scale), scaled)
-                for part in unroll(parts):
-                    factor = to_float(part_offset(unit, group * parts + part))
-                    shift = fma(factor, word_to_float(second if part else first), shift)
-            total = fma(scale(unit, block), scaled, total)
+                x_scale, first, second, _ = nl.load_4_words(record + SCALE)
+                products = nl.to_float(dot(unit, group, record, (first, second)))
+                scaled = nl.fma(products, nl.word_to_float(x_scale), scaled)
+                for part in nl.unroll(parts):
+                    factor = nl.to_float(part_offset(unit, group * parts + part))
+                    shift = nl.fma(factor, nl.word_to_float(second if part else first), shift)
+            total = nl.fma(scale(unit, block), scaled, total)
             if has_offset:
-                total = fma(offset(unit, block), shift, total)
+                total = nl.fma(offset(unit, block), shift, total)
         return total
 
     return add_unit
@@ -111,13 +80,13 @@ def _plain_adder(format_: Format) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, total)``, for records of floats."""
     weights = weight_reader(format_)
 
-    @helper
+    @nl.device_function
     def add_unit(unit: Pointer[u32], inputs: Pointer[u32], total: f32) -> f32:
         part = f32(0)  # short sums keep the rounding error down
-        for number in unroll(GROUP_QUADS):
-            quad, x = weights(unit, number), load_4_words(inputs + number * QUAD)
-            for i in unroll(QUAD):
-                part = fma(quad[i], word_to_float(x[i]), part)
+        for number in nl.unroll(GROUP_QUADS):
+            quad, x = weights(unit, number), nl.load_4_words(inputs + number * QUAD)
+            for i in nl.unroll(QUAD):
+                part = nl.fma(quad[i], nl.word_to_float(x[i]), part)
         return total + part
 
     return add_unit
@@ -140,11 +109,11 @@ def _round_loader(unit_words: int, unit_records: int, at_once: int) -> Callable[
     """
     load_unit, (turns, rest) = unit_loader(unit_words), divmod(unit_records, 4 * TILE_ROWS)
 
-    @helper
+    @nl.device_function
     def unit_at(first: i32, step: i64, units: i32) -> i64:
         return i64(min(i32(first + step * _SLICES), i32(units - 1)))
 
-    @helper
+    @nl.device_function
     def load_round(
         source: Pointer[u32],
         inputs: Pointer[u32],
@@ -153,79 +122,87 @@ def _round_loader(unit_words: int, unit_records: int, at_once: int) -> Callable[
         words: Pointer[u32],
         staged: Pointer[u32],
     ) -> None:
-        row = i32(thread_number() & TILE_ROWS - 1)
-        for step in unroll(at_once):
+        row = i32(nl.thread_index() & TILE_ROWS - 1)
+        for step in nl.unroll(at_once):
             unit = source + unit_at(first, step, units) * unit_words * TILE_ROWS
             load_unit(unit, row, words + step * unit_words)
-        sync_warp()  # placed here, it also keeps the assembler from moving a load past the wait
-        for step in unroll(at_once):
+        nl.sync_warp()  # placed here, it also keeps the assembler from moving a load past the wait
+        for step in nl.unroll(at_once):
             target = staged + 4 * row + step * _SLICES * (unit_records + _GAP)
             records = inputs + unit_at(first, step, units) * unit_records + 4 * row
-            for turn in unroll(turns + 1):
+            for turn in nl.unroll(turns + 1):
                 if turn < turns or (rest and 4 * row < rest):
-                    start_copy(target + turn * 4 * TILE_ROWS, records + turn * 4 * TILE_ROWS, True)
-        finish_copies()
-        sync_warp()
+                    nl.copy_async(
+                        target + turn * 4 * TILE_ROWS, records + turn * 4 * TILE_ROWS, True
+                    )
+        nl.wait_for_copies()
+        nl.sync_warp()
 
     return load_round
 
 
-@variants(FORMATS)
-def multiplier(format_: Format) -> CudaKernel:
+@jit.variants(FORMATS)
+def multiplier(format_: Format) -> jit.CudaKernel:
     rounds, unit_words = format_.codes is not None, format_.unit_words
     add_unit = (_rounded_adder if rounds else _plain_adder)(format_)
     unit_records, at_once = format_.unit_groups * record_words(rounds), _units_at_once(format_)
     load_round = _round_loader(unit_words, unit_records, at_once)
     stage_table = table_stager(format_)
     warps, record_stride = _warps_for(format_), unit_records + _GAP
-    some_units = local_array(u32, at_once * unit_words)
-    all_records = shared_array(u32, warps * _SLICES * at_once * record_stride)
+    some_units = nl.local_array(u32, at_once * unit_words)
+    all_records = nl.shared_array(u32, warps * _SLICES * at_once * record_stride)
 
-    @cuda_kernel(warps * WARP, _RESIDENT)
+    @jit.cuda_kernel(warps * nl.WARP, _RESIDENT)
     def multiply(
-        tiles: Tiles, inputs: Pointer[u32], head_start: i32, bias: Floats, out: Floats
+        tiles: Tiles, inputs: Pointer[u32], head_start: i32, bias: nl.Floats, out: nl.Floats
     ) -> None:
         """out: [rows]. A block owns a tile.
 
         A lane owns a row, and each eight lanes take every so-manyth unit of it.
         """
-        source = tiles.words + block_number() * tiles.units * unit_words * TILE_ROWS
-        if thread_number() == 0 and head_start:
-            prefetch_span(cast(source, u8), head_start)
+        source = tiles.words + nl.block_index() * tiles.units * unit_words * TILE_ROWS
+        if nl.thread_index() == 0 and head_start:
+            nl.prefetch_span(nl.cast(source, u8), head_start)
         stage_table()
-        row, slice_, units = lane_number() % TILE_ROWS, lane_number() // TILE_ROWS, i32(tiles.units)
-        first, words, total = i32(warp_number() * _SLICES * at_once), some_units(), f32(0)
+        row, slice_, units = (
+            nl.lane_index() % TILE_ROWS,
+            nl.lane_index() // TILE_ROWS,
+            i32(tiles.units),
+        )
+        first, words, total = i32(nl.warp_index() * _SLICES * at_once), some_units(), f32(0)
         staged = all_records() + (first + slice_) * record_stride
-        wait_for_inputs()
-        for start in span(first, units, block_size() // TILE_ROWS * at_once):
+        nl.wait_for_inputs()
+        for start in nl.span(first, units, nl.block_size() // TILE_ROWS * at_once):
             load_round(source, inputs, i32(start + slice_), units, words, staged)
-            for step in unroll(at_once):
+            for step in nl.unroll(at_once):
                 records = staged + step * _SLICES * record_stride
                 added = add_unit(words + step * unit_words, records, total)
                 total = added if i32(start + slice_ + step * _SLICES) < units else total
-        total = warp_sum(total, TILE_ROWS, WARP)
-        if lane_number() < TILE_ROWS:
-            _partials()[warp_number() * TILE_ROWS + row] = total
-        sync_block()
-        out_row = block_number() * TILE_ROWS + row
-        if thread_number() < TILE_ROWS and out_row < tiles.rows:
+        total = nl.warp_sum(total, TILE_ROWS, nl.WARP)
+        if nl.lane_index() < TILE_ROWS:
+            _partials()[nl.warp_index() * TILE_ROWS + row] = total
+        nl.sync_block()
+        out_row = nl.block_index() * TILE_ROWS + row
+        if nl.thread_index() < TILE_ROWS and out_row < tiles.rows:
             total = f32(0)
-            for at in span(row, block_size() // _SLICES, TILE_ROWS):
+            for at in nl.span(row, nl.block_size() // _SLICES, TILE_ROWS):
                 total += _partials()[at]
-            write_float(out, out_row, total + read_float_or_zero(bias, out_row))
+            nl.write_float(out, out_row, total + nl.read_float_or_zero(bias, out_row))
 
     return multiply
 
 
 def multiply(
-    place: Any, format_: Format, tiles: Tiles, x: Floats, bias: Floats, out: Floats
+    context: Any, format_: Format, tiles: Tiles, x: nl.Floats, bias: nl.Floats, out: nl.Floats
 ) -> None:
     recipe = recipe_for(format_, True, 1, format_.codes.centre if format_.codes else 0)
-    groups, count = tiles.units * format_.unit_groups, -(-tiles.rows // TILE_ROWS)
-    (inputs,) = place.scratch(record_bytes(1, groups, recipe))
-    make_records(place, x, tiles.columns, Records(inputs, 1, groups, recipe))
+    groups, count = tiles.units * format_.unit_groups, nl.ceil_div(tiles.rows, TILE_ROWS)
+    (inputs,) = context.scratch(record_bytes(1, groups, recipe))
+    make_records(context, x, tiles.columns, Records(inputs, 1, groups, recipe))
     useful = -(-tiles.units // (_SLICES * _units_at_once(format_)))
-    threads = max(min(useful, _warps_for(format_)), 1) * WARP
+    threads = max(min(useful, _warps_for(format_)), 1) * nl.WARP
     tile_bytes = 4 * TILE_ROWS * tiles.units * format_.unit_words
     head_start = min(_HEAD_START_BYTES // count & -512, tile_bytes)
-    multiplier(format_).launch(place, count, tiles, inputs, head_start, bias, out, threads=threads)
+    context.launch(
+        multiplier(format_), count, tiles, inputs, head_start, bias, out, threads=threads
+    )

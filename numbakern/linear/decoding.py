@@ -5,51 +5,42 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.format import GROUP_QUADS, Codes, Format, Half, PowerOfTwo, byte_of
-from numbakern.runtime.language import (
-    Lanes,
-    f32,
-    fma,
-    half_to_float,
-    helper,
-    i64,
-    to_float,
-    word_to_float,
-)
-from numbakern.runtime.lookups import negate_bytes, nibble_table
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, f32, i64
 
 
-@helper
+@nl.device_function
 def _no_offset(unit: Any, block: i64) -> f32:
     """Negative zero is what leaves every sum as it is."""
     return f32(-0.0)
 
 
-@helper
+@nl.device_function
 def _keep_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
     return word
 
 
-@helper
+@nl.device_function
 def _nothing_to_stage() -> None:
     return None
 
 
 def _half_reader(start: int, step: int, times: float) -> Callable[..., Any]:
-    @helper
+    @nl.device_function
     def read(unit: Any, block: i64) -> Lanes:
         at = start + step * block
-        return half_to_float(unit[at >> 2] >> 8 * (at & 2)) * f32(times)
+        return nl.half_to_float(unit[at >> 2] >> 8 * (at & 2)) * f32(times)
 
     return read
 
 
 def _power_reader(start: int, step: int) -> Callable[..., Any]:
-    @helper
+    @nl.device_function
     def read(unit: Any, block: i64) -> Lanes:
         """As a product, since the two lowest powers are subnormal."""
         at = start + step * block
         power = byte_of(unit[at >> 2], at) + 126
-        return word_to_float(power >> 1 << 23) * word_to_float(power + 1 >> 1 << 23)
+        return nl.word_to_float(power >> 1 << 23) * nl.word_to_float(power + 1 >> 1 << 23)
 
     return read
 
@@ -61,9 +52,9 @@ def _float_reader(field: Half | PowerOfTwo) -> Callable[..., Any]:
 def _code_reader(codes: Codes) -> Callable[..., Any]:
     quad = codes.quad
     if codes.table:
-        look_up = nibble_table(codes.table)
+        look_up = nl.nibble_table(codes.table)
 
-        @helper
+        @nl.device_function
         def from_table(unit: Any, number: i64) -> Lanes:
             """Where these two quads are one word's nibbles, the compiler just reads that word."""
             return look_up(quad(unit, number & ~4) | quad(unit, number | 4) << 4, number & 4)
@@ -72,7 +63,7 @@ def _code_reader(codes: Codes) -> Callable[..., Any]:
     if codes.grid:
         read = codes.grid.read
 
-        @helper
+        @nl.device_function
         def from_grid(unit: Any, number: i64) -> Lanes:
             byte, bit = quad(unit, number)
             return read(unit, byte, bit)
@@ -82,10 +73,10 @@ def _code_reader(codes: Codes) -> Callable[..., Any]:
 
 
 def _sign_giver(signs: Callable[..., Any]) -> Callable[..., Any]:
-    @helper
+    @nl.device_function
     def give_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
         bits, first = signs(unit, number)
-        return negate_bytes(word, bits, first)
+        return nl.negate_bytes(word, bits, first)
 
     return give_signs
 
@@ -104,16 +95,16 @@ class Decoder:
         part_scale, part_offset, parts = codes.part_scale, codes.part_offset, codes.parts
         block_parts = block_groups * parts
 
-        @helper
+        @nl.device_function
         def signed_codes(unit: Any, number: i64) -> Lanes:
             return give_signs(unit, number, code_quad(unit, number))
 
-        @helper
+        @nl.device_function
         def part_floats(unit: Any, part: i64) -> tuple[Lanes, Lanes]:
             block = part // block_parts
             return (
-                scale(unit, block) * to_float(part_scale(unit, part)),
-                offset(unit, block) * to_float(part_offset(unit, part)),
+                scale(unit, block) * nl.to_float(part_scale(unit, part)),
+                offset(unit, block) * nl.to_float(part_offset(unit, part)),
             )
 
         #: The codes with their signs.
@@ -142,15 +133,15 @@ def weight_reader(format_: Any) -> Callable[..., Any]:
     sign = codes.sign_bit
     zero, part_quads = sign + codes.centre, GROUP_QUADS // codes.parts
 
-    @helper
+    @nl.device_function
     def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
         word = signed_codes(unit, number) ^ sign * 0x01010101
         scale, offset = part_floats(unit, number // part_quads)
         return (
-            fma(scale, to_float(byte_of(word, 0) - zero), offset),
-            fma(scale, to_float(byte_of(word, 1) - zero), offset),
-            fma(scale, to_float(byte_of(word, 2) - zero), offset),
-            fma(scale, to_float(byte_of(word, 3) - zero), offset),
+            nl.fma(scale, nl.to_float(byte_of(word, 0) - zero), offset),
+            nl.fma(scale, nl.to_float(byte_of(word, 1) - zero), offset),
+            nl.fma(scale, nl.to_float(byte_of(word, 2) - zero), offset),
+            nl.fma(scale, nl.to_float(byte_of(word, 3) - zero), offset),
         )
 
     return weights

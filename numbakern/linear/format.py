@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import Lanes, helper, i32, i64
-from numbakern.runtime.lookups import WordTable
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, i32, i64
 
 #: The activations that share a scale, and the weights that they meet.
 GROUP = 32
@@ -23,13 +23,13 @@ QUAD = 4
 GROUP_QUADS = GROUP // QUAD
 
 
-@helper
+@nl.device_function
 def byte_of(word: Lanes, number: i64) -> Lanes:
     """Byte ``number % 4`` of a word."""
     return word >> 8 * (number & 3) & 0xFF
 
 
-@helper
+@nl.device_function
 def one(unit: Any, part: i64) -> i32:
     return i32(1)
 
@@ -72,7 +72,7 @@ class Codes(NamedTuple):
     #: With 16 codes here, each byte of `quad` picks one of them.
     table: Sequence[int] = ()
     #: A grid has the quads' magnitudes, and `quad` then gives the byte and bit for its `read`.
-    grid: WordTable | None = None
+    grid: nl.WordTable | None = None
     #: With a grid, ``signs(unit, number)`` is a word, and the first of four bits in it that negate.
     signs: Callable[..., Any] | None = None
 
@@ -119,7 +119,7 @@ class Format:
 
     @functools.cached_property
     def unit_words(self) -> int:
-        return -(-self.unit_bytes // 4)
+        return nl.ceil_div(self.unit_bytes, 4)
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_weights * self.block_bytes

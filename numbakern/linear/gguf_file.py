@@ -18,10 +18,10 @@ from numbakern.linear.ggml_types import DTYPES, PLAIN, format_of
 from numbakern.linear.gguf_header import Tensor
 from numbakern.linear.gguf_parts import Part, Stamp, map_parts
 from numbakern.linear.matrix import QuantizedMatrix
-from numbakern.runtime.dispatch import place_named
 from numbakern.runtime.dtypes import FLOAT32, UINT8
-from numbakern.runtime.locks import fork_safe_lock
-from numbakern.runtime.progress import with_progress
+from numbakern.runtime.host.dispatch import context_on
+from numbakern.runtime.host.locks import fork_safe_lock
+from numbakern.runtime.host.progress import with_progress
 
 
 def _drop_pages(data: mmap.mmap, start: int, size: int) -> None:
@@ -130,8 +130,8 @@ class GgufModel(Mapping[str, Any]):
                 raise ValueError(f"tensor {tensor.name!r} cannot be loaded: {error}") from None
         if not _is_weights(tensor):
             values = _read_array(tensor, data)
-            with place_named(self._device) as place:
-                return place.upload(values)
+            with context_on(self._device) as context:
+                return context.result(context.upload(values))
         count, rows = math.prod(tensor.shape[:-2]), tensor.shape[-2]
         size = tensor.nbytes // count
 
@@ -162,5 +162,5 @@ def load_gguf(path: str | os.PathLike[str], device: Any = "cpu") -> GgufModel:
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"path is of type {type(path).__name__}; expected a file's path")
-    place = place_named(device)
-    return GgufModel(map_parts(Path(path)), place.device)
+    context = context_on(device)
+    return GgufModel(map_parts(Path(path)), context.device)

@@ -7,12 +7,17 @@ from typing import Any
 from numbakern.linear.format import Format
 from numbakern.linear.ggml_types import format_of
 from numbakern.linear.tiles import Tiles, ggml_rows
-from numbakern.runtime.array_kinds import is_torch, wrong_device
-from numbakern.runtime.checks import check_dtype, check_ndim
-from numbakern.runtime.dispatch import Backends, place_named, place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import UINT8
-from numbakern.runtime.locks import fork_safe_lock
-from numbakern.runtime.place import Array, Native, Place
+from numbakern.runtime.host.arrays import as_numpy, is_torch, wrong_device
+from numbakern.runtime.host.borrowing import Borrowed
+from numbakern.runtime.host.buffer import Array, Buffer
+from numbakern.runtime.host.checks import check_dtype, check_ndim, check_shape, is_list
+from numbakern.runtime.host.context import Context
+from numbakern.runtime.host.dispatch import Backends, context_of, context_on
+from numbakern.runtime.host.locks import fork_safe_lock
+from numbakern.runtime.host.plans import new_plans
+from numbakern.runtime.host.tracing import trace_of
 
 BACKENDS = Backends("numbakern.linear")
 
@@ -29,8 +34,8 @@ class QuantizedMatrix:
 
     def __init__(self, data: Array, qtype: Any) -> None:
         format_ = format_of(qtype)
-        with place_of("data", data) as place:
-            rows = place.view("data", data)
+        with context_of("data", data) as context:
+            rows = context.view("data", data)
         check_dtype("data", rows.dtype, (UINT8,))
         check_ndim("data", rows, 2)
         blocks, spare = divmod(rows.shape[1], format_.block_bytes)
@@ -39,12 +44,14 @@ class QuantizedMatrix:
                 f"data has rows of {rows.shape[1]} bytes; expected a multiple of "
                 f"{format_.block_bytes}, the size of a {format_.name} block"
             )
-        self._format, self._device, self._from_torch = format_, place.device, is_torch(data)
+        self._format, self._device, self._from_torch = format_, context.device, is_torch(data)
         self._shape = rows.shape[0], blocks * format_.block_weights
-        self._borrowed: Native | None = rows
+        self._borrowed: Any = data if context.is_gpu else Borrowed(as_numpy("data", data))
         self._tiles: Tiles | None = None
-        #: On a GPU, the end of the repack, and the bytes that it reads, until it has finished.
-        self._repacking: tuple[Any, Native] | None = None
+        #: On a GPU: the end of the repack, until it has passed, and the tiles' readers.
+        self._repacking: Any = None
+        self._readers: Any = None
+        self._plans = new_plans()
         self._lock = fork_safe_lock()
 
     @property
@@ -76,73 +83,80 @@ class QuantizedMatrix:
 
     def to(self, device: Any) -> QuantizedMatrix:
         """This matrix on "cpu", "cuda" or "cuda:N": itself, if it is already there."""
-        target = place_named(device, self._from_torch)
+        target = context_on(device, self._from_torch)
         if target.device == self._device:
             return self
-        with place_named(self._device, self._from_torch) as source:
+        with context_on(self._device, self._from_torch) as source:
             on_host = source.download(self._ggml_bytes(source))
         with target:
-            moved = QuantizedMatrix(target.upload(on_host), self.qtype)
-            moved._from_torch = self._from_torch
+            moved = QuantizedMatrix(target.result(target.upload(on_host)), self.qtype)
             if target.is_gpu:
                 tiles_of(moved, target)
-                moved._finish_repack()
+                moved._repacking = None  # which waits for it
         return moved
 
     def to_ggml(self) -> Array:
         """A copy of the original bytes, uint8 ``[out, row bytes]``, on this matrix's device."""
-        with place_named(self._device, self._from_torch) as place:
-            return place.result(self._ggml_bytes(place, own=True))
+        with context_on(self._device, self._from_torch) as context:
+            return context.result(self._ggml_bytes(context, own=True))
 
-    def _ggml_bytes(self, place: Place, own: bool = False) -> Native:
-        borrowed = self._borrowed
+    def _borrowed_bytes(self, context: Context) -> Buffer | None:
+        """They are looked up each time, since their library may have moved them."""
+        if (borrowed := self._borrowed) is None:
+            return None
+        data = context.view("data", borrowed if context.is_gpu else borrowed.array)
+        check_shape("data", data, (self._shape[0], self._format.row_bytes(self._shape[1])))
+        return data
+
+    def _ggml_bytes(self, context: Context, own: bool = False) -> Buffer:
+        borrowed = self._borrowed_bytes(context)
         if borrowed is not None and not own:
             return borrowed
         rows, columns = self._shape
-        data = place.empty((rows, self._format.row_bytes(columns)), UINT8)
+        data = context.empty((rows, self._format.row_bytes(columns)), UINT8)
         if borrowed is not None:
-            place.copy(data, borrowed)
+            context.copy(data, borrowed)
         else:
-            BACKENDS[place].move_tiles(
-                place, tiles_of(self, place), ggml_rows(data, self._format), False
+            BACKENDS[context].move_tiles(
+                context, tiles_of(self, context), ggml_rows(data, self._format), False
             )
         return data
 
-    def _repack(self, place: Any) -> Tiles:
-        if place.is_capturing():
+    def _repack(self, context: Any) -> Tiles:
+        if context.is_capturing:
             raise ValueError("w is first used during graph capture; expected one call before it")
-        (rows, columns), format_, backend = self._shape, self._format, BACKENDS[place]
-        units = -(-columns // format_.unit_weights)
-        padded_rows = -(-rows // backend.TILE_ROWS) * backend.TILE_ROWS
-        words = place.aligned_bytes(4 * padded_rows * units * format_.unit_words)
-        tiles, data = Tiles(words, rows, columns, units), place.dense(self._borrowed, UINT8)
-        backend.move_tiles(place, tiles, ggml_rows(data, format_), True)
-        if place.is_gpu:
-            fence = place.fence()
-            fence.mark(place.stream)
-            self._repacking = fence, (self._borrowed, data)
+        (rows, columns), format_, backend = self._shape, self._format, BACKENDS[context]
+        units = nl.ceil_div(columns, format_.unit_weights)
+        padded_rows = nl.ceil_div(rows, backend.TILE_ROWS) * backend.TILE_ROWS
+        words = context.aligned_bytes(4 * padded_rows * units * format_.unit_words)
+        borrowed = self._borrowed_bytes(context)
+        tiles, data = Tiles(words, rows, columns, units), context.dense(borrowed, UINT8)
+        backend.move_tiles(context, tiles, ggml_rows(data, format_), True)
+        context.flush()
+        if context.is_gpu:
+            self._readers, self._repacking = context.readers(words), context.fence(borrowed, data)
+            context.mark(self._repacking)
         self._tiles, self._borrowed = tiles, None
         return tiles
 
-    def _finish_repack(self) -> None:
-        if repacking := self._repacking:
-            repacking[0].wait()
-            self._repacking = None
 
-
-def tiles_of(w: QuantizedMatrix, place: Any) -> Tiles:
-    """The matrix as kernels at `place` may read it."""
-    if w._device != place.device:
-        raise wrong_device("w", w._device, place.device)
+def tiles_of(w: QuantizedMatrix, context: Any) -> Tiles:
+    """The matrix, for kernels that this call launches."""
+    if w._device != context.device:
+        raise wrong_device("w", w._device, context.device)
     tiles = w._tiles
     if tiles is None:
+        context.postpone_plan()
         with w._lock:
-            tiles = w._tiles or w._repack(place)
+            tiles = w._tiles or w._repack(context)
     if repacking := w._repacking:
-        if repacking[0].is_passed():
+        context.postpone_plan()
+        if repacking.is_passed():
             w._repacking = None
         else:
-            repacking[0].hold_back(place.stream)
+            context.follow(repacking)
+    if context.is_gpu:
+        w._readers.note(context)
     return tiles
 
 
@@ -152,6 +166,7 @@ def format_in(w: Any) -> Format:
     return w._format
 
 
-def home_of(w: QuantizedMatrix, companion: Any) -> Place:
-    """Where a call runs whose only other array, if any, is `companion`."""
-    return place_named(w._device, w._from_torch if companion is None else is_torch(companion))
+def context_for(w: QuantizedMatrix, rows: Any, out: Any) -> Context:
+    """For a call that follows `rows` if that is an array, and else the matrix."""
+    for_torch = w._from_torch if rows is None or is_list(rows) else is_torch(rows)
+    return context_on(w._device, for_torch, trace_of(rows, out))

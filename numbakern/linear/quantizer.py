@@ -8,14 +8,14 @@ from numbakern.linear.cpu_encoding import encode
 from numbakern.linear.format import Format
 from numbakern.linear.ggml_types import FORMATS, PLAIN, format_of
 from numbakern.linear.matrix import QuantizedMatrix
-from numbakern.runtime.checks import check_dtype, check_ndim
-from numbakern.runtime.cpu.features import LANES
-from numbakern.runtime.cpu.place import HOST
-from numbakern.runtime.cpu.threads import get_num_threads
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOATS, UINT8, computed_as
-from numbakern.runtime.place import Array
-from numbakern.runtime.progress import with_progress
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import check_dtype, check_ndim
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.host.cpu.threads import get_num_threads
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.progress import with_progress
 
 #: Grids need a search of another kind, and statistics of the activations to be worth having.
 _WRITABLE = [format_ for format_ in FORMATS if not (format_.codes and format_.codes.grid)]
@@ -28,7 +28,8 @@ def _write(values: np.ndarray, format_: Format, data: np.ndarray) -> np.ndarray:
     if format_ not in PLAIN:
         return encode(values, format_, data)
     plain = data.view(PLAIN[format_])
-    HOST.copy(plain, values)
+    with np.errstate(over="ignore"):
+        np.copyto(plain, values, casting="unsafe")
     return ~np.isfinite(plain).all(axis=1)
 
 
@@ -44,8 +45,8 @@ def quantize(values: Array, qtype: Any) -> QuantizedMatrix:
         raise ValueError(
             f"qtype is {format_.name!r}, which has no quantizer; expected one of {names}"
         )
-    with place_of("values", values) as place:
-        array = place.view("values", values)
+    with context_of("values", values) as context:
+        array = context.view("values", values)
         computed = computed_as(check_dtype("values", array.dtype, FLOATS))
         check_ndim("values", array, 2)
         rows, columns = array.shape
@@ -55,13 +56,17 @@ def quantize(values: Array, qtype: Any) -> QuantizedMatrix:
                 f"{format_.block_weights}, the weights in a {format_.name} block"
             )
         data = np.empty((rows, format_.row_bytes(columns)), UINT8)
-        step = -(-_THREAD_WEIGHTS // (LANES * max(columns, 1))) * LANES * get_num_threads()
+        step = -(-_THREAD_WEIGHTS // (nl.LANES * max(columns, 1))) * nl.LANES * get_num_threads()
         for first in with_progress(range(0, rows if columns else 0, step), "Quantizing"):
-            piece = HOST.dense(place.download(array[first : first + step]), computed)
+            host, on_host = (
+                CpuContext(),
+                context.download(array.rows(first, min(step, rows - first))),
+            )
+            piece = host.download(host.dense(host.upload(on_host), computed))
             failed = _write(piece, format_, data[first : first + step])
             if failed.any():
                 raise ValueError(
                     f"values has a NaN, an infinity or a weight too large for {format_.name} "
                     f"in row {first + failed.argmax()}; expected finite weights"
                 )
-        return QuantizedMatrix(place.result(place.upload(data)), format_.name)
+        return QuantizedMatrix(context.result(context.upload(data)), format_.name)

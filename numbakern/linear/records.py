@@ -13,7 +13,8 @@ Their quads are ordered so that the two which one lane multiplies are neighbours
 from typing import NamedTuple
 
 from numbakern.linear.format import GROUP, Format
-from numbakern.runtime.language import Pointer, bits_to_float, f32, helper, i32, i64, u32
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
 SCALE, SUMS = 8, 9
 #: A multiple of four, so that every record is aligned for 16-byte loads.
@@ -45,11 +46,11 @@ def recipe_for(format_: Format, rounds: bool, set_size: int, centre: int = 0) ->
 
 
 def record_bytes(tokens: int, groups: int, recipe: Recipe) -> int:
-    padded = -(-tokens // recipe.set_size) * recipe.set_size
+    padded = nl.ceil_div(tokens, recipe.set_size) * recipe.set_size
     return 4 * padded * groups * record_words(recipe.parts > 0)
 
 
-@helper
+@nl.device_function
 def record_of(records: Records, token: i64, group: i64) -> Pointer[u32]:
     set_size = records.recipe.set_size
     in_set = token & set_size - 1
@@ -57,11 +58,11 @@ def record_of(records: Records, token: i64, group: i64) -> Pointer[u32]:
     return records.words + number * (ROUNDED_WORDS if records.recipe.parts else GROUP)
 
 
-@helper
+@nl.device_function
 def scale_for(peak_bits: i32) -> tuple[f32, f32]:
     """The scale and its inverse, for a group whose largest magnitude has these bits.
 
     Comparing bits puts a NaN above every number, so that it reaches the scale and the result.
     """
-    peak = bits_to_float(peak_bits)
+    peak = nl.bits_to_float(peak_bits)
     return peak / f32(127), f32(127) / peak if peak > f32(1e-36) else f32(0)

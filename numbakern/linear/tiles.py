@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbakern.linear.format import Format
-from numbakern.runtime.language import Pointer, helper, i32, i64, u8, u32
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, i32, i64, u8, u32
 
 
 class Tiles(NamedTuple):
@@ -44,7 +44,7 @@ def ggml_rows(data: Any, format_: Format) -> GgmlRows:
 def word_locator(tile_rows: int, piece: int) -> Callable[..., Any]:
     """Make ``locate(tiles, unit_words, row, unit, word)``, which points to that word."""
 
-    @helper
+    @nl.device_function
     def locate(tiles: Tiles, unit_words: i64, row: i64, unit: i64, word: i64) -> Pointer[u32]:
         start = (row // tile_rows * tiles.units + unit) * unit_words * tile_rows
         if word >= unit_words - unit_words % piece:
@@ -55,7 +55,7 @@ def word_locator(tile_rows: int, piece: int) -> Callable[..., Any]:
     return locate
 
 
-@helper
+@nl.device_function
 def _place_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
     """Where a unit's byte lies among its one or two blocks. Padding lies past their end."""
     body, is_pair = ggml.block_bytes - ggml.lead, ggml.unit_bytes > ggml.block_bytes
@@ -69,7 +69,7 @@ def _place_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
     return in_leads if in_leads < ggml.lead else in_leads + body
 
 
-@helper
+@nl.device_function
 def move_word(
     ggml: GgmlRows, row: i64, unit: i64, word: i64, tiled: Pointer[u32], into_tiles: i32
 ) -> None:
@@ -77,7 +77,7 @@ def move_word(
     start = unit * ggml.unit_bytes
     blocks, left = ggml.data + (row * ggml.row_bytes + start), ggml.row_bytes - start
     value = 0 if into_tiles else i64(tiled[0])
-    for byte in unroll(4):
+    for byte in nl.unroll(4):
         at = _place_in_blocks(ggml, 4 * word + byte)
         if at < left and into_tiles:
             value |= blocks[at] << 8 * byte

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.format import Codes, Format, Half, PowerOfTwo
-from numbakern.runtime.language import Lanes, helper, i64
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, i64
 
 
-@helper
+@nl.device_function
 def _bytes(unit: Any, number: i64) -> Lanes:
     return unit[number]
 
@@ -21,7 +22,7 @@ def nibbles(group_words: int, start: int, has_fifth_bits: bool = False) -> Calla
     The word before them holds any fifth bits, in order.
     """
 
-    @helper
+    @nl.device_function
     def quad(unit: Any, number: i64) -> Lanes:
         first = (number >> 3) * group_words + start
         codes = unit[first + (number & 3)] >> (number & 4) & 0x0F0F0F0F

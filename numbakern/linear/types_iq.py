@@ -10,11 +10,11 @@ import numpy as np
 
 from numbakern.linear.format import Codes, Format, Half
 from numbakern.linear.types_32 import NONLINEAR, nibbles
-from numbakern.runtime.language import Lanes, count_ones, helper, i64, u32
-from numbakern.runtime.lookups import WordTable
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, i64, u32
 
 
-def _grid(name: str, entries: int, width: int) -> WordTable:
+def _grid(name: str, entries: int, width: int) -> nl.WordTable:
     def load() -> bytes:
         import gguf.quants
 
@@ -22,13 +22,13 @@ def _grid(name: str, entries: int, width: int) -> WordTable:
         kind.init_grid()
         return kind.grid.astype(np.uint8).tobytes()
 
-    return WordTable(entries, width, load)
+    return nl.WordTable(entries, width, load)
 
 
 # IQ4_XS: a half and the part scales' tops (0); their nibbles (1); groups like IQ4_NL's blocks (2).
 
 
-@helper
+@nl.device_function
 def _iq4_scale(unit: Any, part: i64) -> Lanes:
     return (unit[1] >> 4 * part & 0xF | (unit[0] >> 16 + 2 * part & 3) << 4) - 32
 
@@ -40,17 +40,17 @@ IQ4_XS = Format("iq4_xs", 23, 256, 136, codes=_IQ4)
 # IQ3_S: a byte for each quad (0); their ninth bits (16); signs (18); part scales (26); a half (27).
 
 
-@helper
+@nl.device_function
 def _iq3_s_entry(unit: Any, number: i64) -> tuple[i64, Lanes]:
     return number, unit[16 + (number >> 5)] >> (number & 16) >> (number & 15) & 1
 
 
-@helper
+@nl.device_function
 def _iq3_s_signs(unit: Any, number: i64) -> tuple[Lanes, i64]:
     return unit[18 + (number >> 3)], 4 * (number & 7)
 
 
-@helper
+@nl.device_function
 def _iq3_s_scale(unit: Any, part: i64) -> Lanes:
     return (unit[26] >> 4 * part & 0xF) << 1 | 1
 
@@ -65,7 +65,7 @@ IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S._replace(grid=_grid("
 
 
 def _xxs(
-    entry: Callable[..., Any], grid: WordTable, highest: int, scale: Half, start: int, step: int
+    entry: Callable[..., Any], grid: nl.WordTable, highest: int, scale: Half, start: int, step: int
 ) -> Codes:
     def signs_on_cpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
         """The eighth sign makes their count even. All four fields get theirs at once."""
@@ -78,22 +78,22 @@ def _xxs(
     def signs_on_gpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
         """A lane of a batch needs only one field."""
         field = u32(unit[start + step * (number >> 3)] >> 7 * (number >> 1 & 3) & 0x7F)
-        return u32(field | count_ones(field) << 7), 4 * (number & 1)
+        return u32(field | nl.popcount(field) << 7), 4 * (number & 1)
 
-    @helper
+    @nl.device_function
     def part_scale(unit: Any, part: i64) -> Lanes:
         return unit[start + step * part] >> 27 | 1
 
-    signs = helper(signs_on_cpu, signs_on_gpu)
+    signs = nl.device_function(signs_on_cpu, signs_on_gpu)
     return Codes(entry, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)
 
 
-@helper
+@nl.device_function
 def _iq3_xxs_entry(unit: Any, number: i64) -> tuple[i64, i64]:
     return number, 0
 
 
-@helper
+@nl.device_function
 def _iq2_entry(unit: Any, number: i64) -> tuple[i64, i64]:
     return (number & -8) + (number >> 1 & 3), number & 1
 

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear.format import Codes, Format, Half, byte_of
-from numbakern.runtime.language import Lanes, helper, i64
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, i64
 
 
-@helper
+@nl.device_function
 def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
     """A quad's fields of `bits` bits, from the planes at `start`."""
     position = (number >> 3) * bits
@@ -22,17 +23,17 @@ def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
 # Q2_K: a byte for each part (0), with its scale below its offset; codes (4); two halves (20).
 
 
-@helper
+@nl.device_function
 def _q2_quad(unit: Any, number: i64) -> Lanes:
     return _field(unit, 4, 2, number)
 
 
-@helper
+@nl.device_function
 def _q2_scale(unit: Any, part: i64) -> Lanes:
     return byte_of(unit[part >> 2] & 0x0F0F0F0F, part)
 
 
-@helper
+@nl.device_function
 def _q2_offset(unit: Any, part: i64) -> Lanes:
     return byte_of(unit[part >> 2] >> 4 & 0x0F0F0F0F, part)
 
@@ -44,12 +45,12 @@ Q2_K = Format("q2_k", 10, 256, 84, codes=_Q2)
 # Q3_K: third bits (0); low bits (8); the part scales' nibbles (24) and tops (26); a half (27).
 
 
-@helper
+@nl.device_function
 def _q3_quad(unit: Any, number: i64) -> Lanes:
     return _field(unit, 8, 2, number) | _field(unit, 0, 1, number) << 2
 
 
-@helper
+@nl.device_function
 def _q3_scale(unit: Any, part: i64) -> Lanes:
     low = unit[24 + (part >> 2 & 1)] >> (part >> 1 & 4) & 0x0F0F0F0F
     return byte_of(low | (unit[26] >> 2 * (part >> 2) & 0x03030303) << 4, part) - 32
@@ -63,12 +64,12 @@ Q3_K = Format("q3_k", 11, 256, 110, codes=_Q3)
 # Q5_K has fifth bits (4) before its codes (12).
 
 
-@helper
+@nl.device_function
 def _q4_quad(unit: Any, number: i64) -> Lanes:
     return _field(unit, 4, 4, number)
 
 
-@helper
+@nl.device_function
 def _q5_quad(unit: Any, number: i64) -> Lanes:
     return _field(unit, 12, 4, number) | _field(unit, 4, 1, number) << 4
 
@@ -76,7 +77,7 @@ def _q5_quad(unit: Any, number: i64) -> Lanes:
 def _six_bits(which: int) -> Callable[..., Any]:
     """Make the reader of a part's scale (`which` is 0) or offset (1)."""
 
-    @helper
+    @nl.device_function
     def read(unit: Any, part: i64) -> Lanes:
         early, nibbles = unit[1 + which], unit[3] >> 4 * which
         four = early & 0x3F3F3F3F if part < 4 else nibbles & 0x0F0F0F0F | early >> 2 & 0x30303030
@@ -93,13 +94,13 @@ Q5_K = Format("q5_k", 13, 256, 176, codes=_Q4._replace(quad=_q5_quad, highest=31
 # Q6_K: low nibbles, in planes of 16 words (0); top bits (32); int8 part scales (48); a half (52).
 
 
-@helper
+@nl.device_function
 def _q6_quad(unit: Any, number: i64) -> Lanes:
     low = unit[16 * (number >> 5) + (number & 15)] >> (number >> 2 & 4) & 0x0F0F0F0F
     return low | _field(unit, 32, 2, number) << 4
 
 
-@helper
+@nl.device_function
 def _q6_scale(unit: Any, part: i64) -> Lanes:
     return byte_of(unit[48 + (part >> 2)] ^ 0x80808080, part) - 0x80
 

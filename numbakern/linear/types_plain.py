@@ -3,30 +3,31 @@
 from typing import Any
 
 from numbakern.linear.format import Format
-from numbakern.runtime.language import Lanes, halves_to_floats, helper, i64, word_to_float
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, i64
 
 _Quad = tuple[Lanes, Lanes, Lanes, Lanes]
 
 
-@helper
+@nl.device_function
 def _f32_floats(unit: Any, number: i64) -> _Quad:
     a, b, c, d = unit[4 * number], unit[4 * number + 1], unit[4 * number + 2], unit[4 * number + 3]
-    return word_to_float(a), word_to_float(b), word_to_float(c), word_to_float(d)
+    return nl.word_to_float(a), nl.word_to_float(b), nl.word_to_float(c), nl.word_to_float(d)
 
 
-@helper
+@nl.device_function
 def _f16_floats(unit: Any, number: i64) -> _Quad:
-    return halves_to_floats(unit[2 * number]) + halves_to_floats(unit[2 * number + 1])
+    return nl.halves_to_floats(unit[2 * number]) + nl.halves_to_floats(unit[2 * number + 1])
 
 
-@helper
+@nl.device_function
 def _bf16_floats(unit: Any, number: i64) -> _Quad:
     a, b, high = unit[2 * number], unit[2 * number + 1], 0xFFFF0000
     return (
-        word_to_float(a << 16),
-        word_to_float(a & high),
-        word_to_float(b << 16),
-        word_to_float(b & high),
+        nl.word_to_float(a << 16),
+        nl.word_to_float(a & high),
+        nl.word_to_float(b << 16),
+        nl.word_to_float(b & high),
     )
 
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.runtime.checks import check_flag, is_scalar
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import INT32
-from numbakern.runtime.operands import ABSENT
-from numbakern.runtime.place import Array
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import check_flag, is_scalar
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import Arguments, is_joint
 from numbakern.sampling.passes import NO_TOKEN
 from numbakern.sampling.plan import Tokens
-from numbakern.sampling.repeats import sample_again
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES
 
 
+@planned
 def sample(
     logits: Array,
     *,
@@ -63,18 +64,13 @@ def sample(
     weighting = PROBABILITIES if check_flag("from_probs", from_probs) else LOGITS
     if weighting is PROBABILITIES:
         _check_no_temperature(temperature)
-    with place_of("logits", logits) as place:
-        array = place.view("logits", logits)
-        if bitmask is None and indices is None and out is None:
-            ids = sample_again(place, "logits", array, weighting, settings, seed, offset, NO_TOKEN)
-            if ids is not None:
-                return ids
-        given = Arguments(place, "logits", array)
+    with context_of("logits", logits) as context:
+        given = Arguments(context, "logits", logits)
         if indices is not None:
             given.choose_rows("indices", indices, "logits")
         filters, draws = given.filters(*settings), given.draws(seed, offset)
         batch, output = given.batch(bitmask), given.output(out, given.output_shape, INT32)
-        tokens = Tokens(output.target, ABSENT, False, NO_TOKEN)
+        tokens = Tokens(output.target, nl.ABSENT, False, NO_TOKEN)
         given.sample(weighting, batch, filters, draws, tokens)
         return output.deliver()
 

@@ -14,27 +14,28 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.runtime.checks import check_flag, check_ndim, check_shape, is_list
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import BOOL, FLOAT32, INT32, INT64, INTEGERS
-from numbakern.runtime.operands import ABSENT, floats, integers
-from numbakern.runtime.place import Array, Output
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import check_flag, check_ndim, check_shape, is_list
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import BACKENDS, Arguments, Settings, is_joint
 from numbakern.sampling.generators import draws_for
 from numbakern.sampling.plan import Tokens
-from numbakern.sampling.repeats import sample_again
 from numbakern.sampling.speculation import Chains, Verdicts
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES
 
 
 def _refuse_nan(given: Arguments, name: str) -> None:
-    place = given.place
-    if place.is_capturing():
+    context = given.context
+    if context.is_capturing:
         raise ValueError("check_nan is True during graph capture, where it cannot wait")
-    found = place.empty((1,), INT32)
-    place.fill_bytes(found, 0)
-    BACKENDS[place].find_nan(place, floats(given.values), given.values.size, found)
-    if place.download(found)[0]:
+    found = context.empty((1,), INT32)
+    context.fill_bytes(found, 0)
+    BACKENDS[context].find_nan(context, nl.floats(given.values), given.values.size, found)
+    if context.download(found)[0]:
         raise ValueError(f"{name} holds NaN; expected none with check_nan")
 
 
@@ -59,22 +60,11 @@ def _sample(
     return_valid: bool,
     out: Array | None,
 ) -> Any:
-    weighting, (generator, seed, offset) = LOGITS if name == "logits" else PROBABILITIES, randomness
+    weighting = LOGITS if name == "logits" else PROBABILITIES
     check_nan = check_flag("check_nan", check_nan)
     return_valid = check_flag("return_valid", return_valid)
-    with place_of(name, rows) as place:
-        array, needs_no_generator = place.view(name, rows), generator is None and seed is not None
-        if (
-            needs_no_generator
-            and indices is None
-            and out is None
-            and not (check_nan or return_valid)
-        ):
-            step = 0 if offset is None else offset
-            ids = sample_again(place, name, array, weighting, settings, seed, step, 0)
-            if ids is not None:
-                return ids
-        given, dtype = Arguments(place, name, array), INT32
+    with context_of(name, rows) as context:
+        given, dtype = Arguments(context, name, rows), INT32
         if indices is not None:
             chosen = given.choose_rows("indices", indices, name)
             dtype = INT32 if is_list(indices) else chosen.dtype
@@ -83,11 +73,12 @@ def _sample(
         valid = given.output(None, given.output_shape, BOOL) if return_valid else None
         if check_nan:
             _refuse_nan(given, name)
-        tokens = Tokens(output.target, valid.target if valid else ABSENT, dtype == INT64, 0)
+        tokens = Tokens(output.target, valid.target if valid else nl.ABSENT, dtype == INT64, 0)
         given.sample(weighting, given.batch(), filters, draws(), tokens)
         return (output.deliver(), valid.deliver()) if valid else output.deliver()
 
 
+@planned
 def sampling_from_logits(
     logits: Array,
     indices: Array | None = None,
@@ -107,6 +98,7 @@ def sampling_from_logits(
     return _sample("logits", logits, settings, indices, randomness, check_nan, False, out)
 
 
+@planned
 def sampling_from_probs(
     probs: Array,
     indices: Array | None = None,
@@ -126,6 +118,7 @@ def sampling_from_probs(
     return _sample("probs", probs, settings, indices, randomness, check_nan, return_valid, out)
 
 
+@planned
 def top_k_sampling_from_probs(
     probs: Array,
     top_k: int | Array,
@@ -146,6 +139,7 @@ def top_k_sampling_from_probs(
     return _sample("probs", probs, settings, indices, randomness, check_nan, return_valid, out)
 
 
+@planned
 def top_p_sampling_from_probs(
     probs: Array,
     top_p: float | Array,
@@ -166,6 +160,7 @@ def top_p_sampling_from_probs(
     return _sample("probs", probs, settings, indices, randomness, check_nan, return_valid, out)
 
 
+@planned
 def min_p_sampling_from_probs(
     probs: Array,
     min_p: float | Array,
@@ -186,6 +181,7 @@ def min_p_sampling_from_probs(
     return _sample("probs", probs, settings, indices, randomness, check_nan, return_valid, out)
 
 
+@planned
 def top_k_top_p_sampling_from_probs(
     probs: Array,
     top_k: int | Array,
@@ -209,6 +205,7 @@ def top_k_top_p_sampling_from_probs(
     return _sample("probs", probs, settings, indices, randomness, check_nan, return_valid, out)
 
 
+@planned
 def top_k_top_p_sampling_from_logits(
     logits: Array,
     top_k: int | Array,
@@ -232,6 +229,7 @@ def top_k_top_p_sampling_from_logits(
     return _sample("logits", logits, settings, indices, randomness, check_nan, False, out)
 
 
+@planned
 def chain_speculative_sampling(
     draft_probs: Array,
     draft_token_ids: Array,
@@ -256,9 +254,9 @@ def chain_speculative_sampling(
         int32 `tokens` ``(B, n + 1)``, padded with -1; `accepted`, the draft tokens that pass their
         own test wherever they stand; and `emitted`, those before the first that fails.
     """
-    with place_of("draft_probs", draft_probs) as place:
-        drafts = Arguments(place, "draft_probs", draft_probs)
-        given = Arguments(place, "target_probs", target_probs)
+    with context_of("draft_probs", draft_probs) as context:
+        drafts = Arguments(context, "draft_probs", draft_probs)
+        given = Arguments(context, "target_probs", target_probs)
         check_ndim("draft_probs", drafts.values, 3)
         count, length, vocabulary = drafts.values.shape
         check_shape("target_probs", given.values, (count, length + 1, vocabulary))
@@ -267,7 +265,7 @@ def chain_speculative_sampling(
         given.output_shape, given.arrays = (count,), [*given.arrays, drafts.values]
         draws = draws_for(given, draft_probs, generator, seed, offset)
         accepted, emitted = (
-            Output(place, out, (count,), INT32, INT32, given.arrays, f"maybe_output_{name}_num")
+            Output(context, out, (count,), INT32, INT32, given.arrays, f"maybe_output_{name}_num")
             for name, out in (
                 ("accepted_token", maybe_output_accepted_token_num),
                 ("emitted_draft_token", maybe_output_emitted_draft_token_num),
@@ -275,11 +273,13 @@ def chain_speculative_sampling(
         )
         tokens = given.output(None, (count, length + 1), INT32)
         if drafts.values.dtype != given.values.dtype:
-            drafts.values, given.values = (place.dense(a.values, FLOAT32) for a in (drafts, given))
+            drafts.values, given.values = (
+                context.dense(a.values, FLOAT32) for a in (drafts, given)
+            )
         accepted.load()
         emitted.load()
         if count:
-            chains = Chains(drafts.batch(), given.batch(), integers(ids), length)
+            chains = Chains(drafts.batch(), given.batch(), nl.integers(ids), length)
             verdicts = Verdicts(tokens.target, accepted.target, emitted.target)
-            BACKENDS[place].verify(place, count, chains, draws(), verdicts)
+            BACKENDS[context].verify(context, count, chains, draws(), verdicts)
         return tokens.deliver(), accepted.deliver(), emitted.deliver()

@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.checks import check_shape
-from numbakern.runtime.dispatch import place_of
-from numbakern.runtime.dtypes import FLOATS, INTEGERS
-from numbakern.runtime.operands import ABSENT, IN_ORDER, floats, integers
-from numbakern.runtime.place import Array
+from numbakern.runtime import lang as nl
+from numbakern.runtime.dtypes import FLOAT32, FLOAT64, FLOATS, INTEGERS
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import check_dtype, check_shape
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import BACKENDS, LARGEST_FLOAT32, Arguments
 from numbakern.sampling.penalizing import LONGEST_HISTORY, Ids, Penalties
 
@@ -19,11 +21,11 @@ _SMALLEST_FLOAT32 = float(np.finfo(np.float32).tiny)
 
 def _ids(given: Arguments, name: str, value: Array | None) -> Ids:
     if value is None:
-        return Ids(IN_ORDER, 0)
+        return Ids(nl.IN_ORDER, 0)
     array = given.lists(name, value, INTEGERS)
     if array.shape[-1] > LONGEST_HISTORY:
         raise ValueError(f"{name} has shape {array.shape}; expected under 2**29 ids in a row")
-    return Ids(integers(array), array.shape[-1])
+    return Ids(nl.integers(array), array.shape[-1])
 
 
 def _biases(given: Arguments, ids: Array | None, values: Array | None) -> tuple[Ids, Any]:
@@ -32,19 +34,28 @@ def _biases(given: Arguments, ids: Array | None, values: Array | None) -> tuple[
         raise ValueError(f"{missing} is None; expected bias_ids and bias_values together")
     biased = _ids(given, "bias_ids", ids)
     if values is None:
-        return biased, ABSENT
+        return biased, nl.ABSENT
     biases = given.small("bias_values", values, FLOATS)
     check_shape("bias_values", biases, (*given.row_shape, biased.width))
     return biased, biases
 
 
-def _is_in_place(given: Arguments, out: Array | None) -> bool:
-    if out is None:
-        return False
-    place, array = given.place, given.place.view("out", out)
-    return place.is_dense(array) and place.address(array) == place.address(given.values)
+def _output(given: Arguments, out: Array | None) -> tuple[Output, bool]:
+    """Also tells whether `out` is the logits themselves: the one overlap that the kernel allows."""
+    context, values = given.context, given.values
+    dtype, is_in_place = FLOAT64 if given.dtype == FLOAT64 else FLOAT32, False
+    if out is not None:
+        buffer = context.view("out", out)
+        dtype = check_dtype("out", buffer.dtype, FLOATS)
+        is_alike = buffer.dtype == values.dtype and buffer.is_dense() and not values.is_new
+        is_in_place = is_alike and bool(buffer.address == values.address)
+    computed = dtype if dtype == values.dtype else FLOAT32
+    others = given.arrays[1:] if is_in_place else given.arrays
+    output = Output(context, out, values.shape, dtype, computed, others)
+    return output, is_in_place and not output.target.is_new
 
 
+@planned
 def apply_penalties(
     logits: Array,
     output_ids: Array | None,
@@ -70,12 +81,13 @@ def apply_penalties(
         frequency: Is subtracted for each time that a token was generated.
         presence: Is subtracted once from each token that was generated.
         bias_ids: The tokens to which `bias_values` are added. Repeats add up.
-        out: Receives the result, which has the dtype of `logits`. It may be `logits` itself.
+        out: Receives the result, in its own float dtype. It may be `logits` itself.
+
+    Returns:
+        float32, since 16 bits would round a mild penalty away; or float64 for such logits.
     """
-    with place_of("logits", logits) as place:
-        given = Arguments(place, "logits", logits)
-        if _is_in_place(given, out):
-            given.arrays.clear()  # the one overlap that the kernel allows
+    with context_of("logits", logits) as context:
+        given = Arguments(context, "logits", logits)
         penalties = Penalties(
             _ids(given, "output_ids", output_ids),
             _ids(given, "prompt_ids", prompt_ids),
@@ -84,11 +96,11 @@ def apply_penalties(
             given.real("frequency", frequency, -LARGEST_FLOAT32, LARGEST_FLOAT32),
             given.real("presence", presence, -LARGEST_FLOAT32, LARGEST_FLOAT32),
         )
-        output = given.output(out, given.values.shape, given.dtype)
+        output, is_in_place = _output(given, out)
         if rows := given.batch().rows:
-            if place.address(output.target) != place.address(given.values):
-                place.copy(output.target, given.values)
-            BACKENDS[place].penalize(
-                place, rows, floats(output.target), given.vocabulary, penalties
+            if not is_in_place:
+                context.copy(output.target, given.values)
+            BACKENDS[context].penalize(
+                context, rows, nl.floats(output.target), given.vocabulary, penalties
             )
         return output.deliver()

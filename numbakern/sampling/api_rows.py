@@ -7,30 +7,32 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.runtime.checks import parse_dtype
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, FLOATS
-from numbakern.runtime.operands import IN_ORDER, floats
-from numbakern.runtime.place import Array
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import parse_dtype
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import BACKENDS, Arguments
 from numbakern.sampling.rewriting import AS_LOG_SHARE, AS_SHARE, Chosen
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES
 
-_WHOLE_ROWS = Chosen(IN_ORDER, 0)
+_WHOLE_ROWS = Chosen(nl.IN_ORDER, 0)
 
 
 def _normalize(logits: Array, temperature: Any, form: int, dtype: Any, out: Array | None) -> Array:
     dtype = FLOAT32 if dtype is None else parse_dtype("out_dtype", dtype, FLOATS)
-    with place_of("logits", logits) as place:
-        given = Arguments(place, "logits", logits)
+    with context_of("logits", logits) as context:
+        given = Arguments(context, "logits", logits)
         temperatures, batch = given.temperature(temperature), given.batch()
         output = given.output(out, given.values.shape, dtype)
         if batch.rows:
-            target = floats(output.target)
-            BACKENDS[place].normalize(place, batch, temperatures, form, _WHOLE_ROWS, target)
+            target = nl.floats(output.target)
+            BACKENDS[context].normalize(context, batch, temperatures, form, _WHOLE_ROWS, target)
         return output.deliver()
 
 
+@planned
 def softmax(
     logits: Array,
     temperature: float | Array | None = None,
@@ -47,6 +49,7 @@ def softmax(
     return _normalize(logits, temperature, AS_SHARE, out_dtype, out)
 
 
+@planned
 def log_softmax(
     logits: Array,
     temperature: float | Array | None = None,
@@ -61,21 +64,23 @@ def log_softmax(
 
 
 def _keep(name: str, rows: Array, dtype: Any, out: Array | None, **settings: Any) -> Array:
-    with place_of(name, rows) as place:
-        given = Arguments(place, name, rows)
+    with context_of(name, rows) as context:
+        given = Arguments(context, name, rows)
         filters, batch = given.filters(**settings), given.batch()
         output = given.output(out, given.values.shape, given.dtype if dtype is None else dtype)
         if batch.rows:
             weighting = LOGITS if name == "logits" else PROBABILITIES
-            BACKENDS[place].keep(place, weighting, batch, filters, floats(output.target))
+            BACKENDS[context].keep(context, weighting, batch, filters, nl.floats(output.target))
         return output.deliver()
 
 
+@planned
 def top_k_mask_logits(logits: Array, top_k: int | Array, *, out: Array | None = None) -> Array:
     """Each row with -inf for NaN and for all but its first k tokens, in the input's dtype."""
     return _keep("logits", logits, None, out, top_k=top_k)
 
 
+@planned
 def top_k_renorm_probs(
     probs: Array, top_k: int | Array, is_deterministic: bool = False, *, out: Array | None = None
 ) -> Array:
@@ -83,6 +88,7 @@ def top_k_renorm_probs(
     return _keep("probs", probs, None, out, top_k=top_k)
 
 
+@planned
 def top_p_renorm_probs(
     probs: Array, top_p: float | Array, is_deterministic: bool = False, *, out: Array | None = None
 ) -> Array:

@@ -2,45 +2,49 @@
 
 from __future__ import annotations
 
-from numbakern.runtime.checks import check_integer, check_shape
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, INT64, INTEGERS
-from numbakern.runtime.operands import ABSENT, Setting, floats, integers
-from numbakern.runtime.place import Array, Native, Output
+from numbakern.runtime.host.buffer import Array, Buffer
+from numbakern.runtime.host.checks import check_integer, check_shape
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import BACKENDS, Arguments
 from numbakern.sampling.rewriting import AS_LOG_SHARE, Chosen
 
 
-def _rank(given: Arguments, k: int, values: Native) -> Output:
+def _rank(given: Arguments, k: int, values: Buffer) -> Output:
     indices = given.output(None, (*given.row_shape, k), INT64)
     if indices.target.size:
-        BACKENDS[given.place].rank(given.place, given.batch(), k, values, indices.target)
+        BACKENDS[given.context].rank(given.context, given.batch(), k, values, indices.target)
     return indices
 
 
-def _score(given: Arguments, ids: Native, temperature: Setting, out: Array | None) -> Array:
+def _score(given: Arguments, ids: Buffer, temperature: nl.Setting, out: Array | None) -> Array:
     output, batch = given.output(out, ids.shape, FLOAT32), given.batch()
     if ids.size:
-        chosen, target = Chosen(integers(ids), ids.size // batch.rows), floats(output.target)
-        BACKENDS[given.place].normalize(
-            given.place, batch, temperature, AS_LOG_SHARE, chosen, target
+        chosen, target = Chosen(nl.integers(ids), ids.size // batch.rows), nl.floats(output.target)
+        BACKENDS[given.context].normalize(
+            given.context, batch, temperature, AS_LOG_SHARE, chosen, target
         )
     return output.deliver()
 
 
+@planned
 def top_k(values: Array, k: int) -> tuple[Array, Array]:
     """The first k entries of each row and their int64 indices, both ``(..., k)``.
 
     Higher values come first, and then lower indices. NaN ranks as -inf.
     """
-    with place_of("values", values) as place:
-        given = Arguments(place, "values", values)
+    with context_of("values", values) as context:
+        given = Arguments(context, "values", values)
         k = check_integer("k", k, 0, given.vocabulary)
         first = given.output(None, (*given.row_shape, k), given.dtype)
         indices = _rank(given, k, first.target)
         return first.deliver(), indices.deliver()
 
 
+@planned
 def log_probs(
     logits: Array,
     token_ids: Array,
@@ -54,8 +58,8 @@ def log_probs(
 
     An id outside the vocabulary gives NaN. `enable_pdl` and `batch_invariant` change nothing.
     """
-    with place_of("logits", logits) as place:
-        given = Arguments(place, "logits", logits)
+    with context_of("logits", logits) as context:
+        given = Arguments(context, "logits", logits)
         ids = given.small("token_ids", token_ids, INTEGERS)
         if ids.shape != given.row_shape:
             several = ids.shape[-1:] if ids.ndim > len(given.row_shape) else ()
@@ -63,10 +67,11 @@ def log_probs(
         return _score(given, ids, given.temperature(temperature), out)
 
 
+@planned
 def top_log_probs(logits: Array, n: int, temperature: float | Array = 1.0) -> tuple[Array, Array]:
     """The float32 log-probabilities of each row's first n tokens, and their int64 ids."""
-    with place_of("logits", logits) as place:
-        given = Arguments(place, "logits", logits)
+    with context_of("logits", logits) as context:
+        given = Arguments(context, "logits", logits)
         temperatures = given.temperature(temperature)
-        ids = _rank(given, check_integer("n", n, 0, given.vocabulary), ABSENT)
+        ids = _rank(given, check_integer("n", n, 0, given.vocabulary), nl.ABSENT)
         return _score(given, ids.target, temperatures, None), ids.deliver()

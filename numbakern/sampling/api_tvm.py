@@ -9,18 +9,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.runtime.checks import check_ndim, check_real, parse_dtype
-from numbakern.runtime.dispatch import place_of
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOATS, INT64, INTEGERS
-from numbakern.runtime.operands import ABSENT, floats
-from numbakern.runtime.place import Array, Native, Output
+from numbakern.runtime.host.buffer import Array, Buffer
+from numbakern.runtime.host.checks import check_ndim, check_real, parse_dtype
+from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import BACKENDS, Arguments
 from numbakern.sampling.inversion import Given
 from numbakern.sampling.passes import NO_TOKEN
 from numbakern.sampling.plan import Tokens
 
 
-def _check_column(name: str, array: Native, count: int) -> None:
+def _check_column(name: str, array: Buffer, count: int) -> None:
     if array.shape not in ((count,), (count, 1)):
         raise ValueError(f"{name} has shape {array.shape}; expected ({count},) or ({count}, 1)")
 
@@ -30,7 +32,7 @@ def _read(
 ) -> tuple[Given, Tokens, Output]:
     dtype = parse_dtype("dtype", dtype, INTEGERS)
     check_ndim(name, given.values, 2)
-    count = len(given.values)
+    count = given.values.shape[0]
     if indices is not None:
         rows = given.choose_rows("sample_indices", indices, name)
         count = rows.shape[0] if rows.ndim else 1
@@ -38,10 +40,11 @@ def _read(
     uniforms = given.small("uniform_sample", uniform_sample, FLOATS)
     _check_column("uniform_sample", uniforms, count)
     output = given.output(out, uniforms.shape, dtype)
-    tokens = Tokens(output.target, ABSENT, dtype == INT64, NO_TOKEN)
+    tokens = Tokens(output.target, nl.ABSENT, dtype == INT64, NO_TOKEN)
     return Given(given.rows, uniforms), tokens, output
 
 
+@planned
 def multinomial_from_uniform(
     prob: Array,
     uniform_sample: Array,
@@ -53,14 +56,15 @@ def multinomial_from_uniform(
 ) -> Array:
     """The first token at which the running sum of `prob`, ``(R, V)``, is at least ``u - eps``."""
     eps = check_real("eps", eps, 0, 1)
-    with place_of("prob", prob) as place:
-        given = Arguments(place, "prob", prob)
+    with context_of("prob", prob) as context:
+        given = Arguments(context, "prob", prob)
         uniforms, tokens, output = _read(given, "prob", uniform_sample, sample_indices, dtype, out)
         if count := output.target.size:
-            BACKENDS[place].invert(place, count, given.batch(), uniforms, eps, tokens)
+            BACKENDS[context].invert(context, count, given.batch(), uniforms, eps, tokens)
         return output.deliver()
 
 
+@planned
 def get_sample_index(
     cumulative_prob: Array,
     uniform_sample: Array,
@@ -75,9 +79,9 @@ def get_sample_index(
     rises past u. NaN ends a row.
     """
     name = "cumulative_prob"
-    with place_of(name, cumulative_prob) as place:
-        given = Arguments(place, name, cumulative_prob)
+    with context_of(name, cumulative_prob) as context:
+        given = Arguments(context, name, cumulative_prob)
         uniforms, tokens, output = _read(given, name, uniform_sample, sample_indices, dtype, out)
-        sums, count = floats(given.values), output.target.size
-        BACKENDS[place].search(place, count, sums, *given.values.shape, uniforms, tokens)
+        sums, count = nl.floats(given.values), output.target.size
+        BACKENDS[context].search(context, count, sums, *given.values.shape, uniforms, tokens)
         return output.deliver()

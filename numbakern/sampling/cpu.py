@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.cpu.kernel import CpuKernel
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
-from numbakern.runtime.kernel import variants
-from numbakern.runtime.language import Pointer, f32, i32, i64, u8, u32
-from numbakern.runtime.operands import Floats, Setting
-from numbakern.runtime.place import Place
-from numbakern.runtime.team import ALONE
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 from numbakern.sampling.cpu_passes import passes_for
 from numbakern.sampling.cpu_sharing import UNSHARED, Sharing, join, sharing_for
 from numbakern.sampling.cpu_strips import new_work
@@ -26,16 +24,16 @@ from numbakern.sampling.shortlist import LONGEST_SHORTLIST
 from numbakern.sampling.speculation import Chains, Verdicts, verifier
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
 
-_NANOSECONDS_PER_TOKEN, _NANOSECONDS_PER_ROW = 0.25, 500
-_penalize, _scan_for_nan = penalizer(ALONE), nan_scanner(ALONE)
+_TOKENS_PER_NANOSECOND, _NANOSECONDS_PER_ROW = 4, 500
+_penalize, _scan_for_nan = penalizer(nl.SINGLE_THREAD), nan_scanner(nl.SINGLE_THREAD)
 
 
-@variants(WEIGHTINGS, KERNEL_FLOATS)
-def samplers(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
+@jit.variants(WEIGHTINGS, KERNEL_FLOATS)
+def samplers(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
     make_plan = planner(weighting, dtype)
     choose_token = token_chooser(weighting, passes_for(weighting, dtype))
 
-    @CpuKernel
+    @jit.CpuKernel
     def sample(
         task: i64, sharing: Sharing, batch: Batch, filters: Filters, draws: Draws, tokens: Tokens
     ) -> None:
@@ -49,11 +47,11 @@ def samplers(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
     return sample
 
 
-@variants(KERNEL_FLOATS)
-def inverters(dtype: np.dtype) -> CpuKernel:
+@jit.variants(KERNEL_FLOATS)
+def inverters(dtype: np.dtype) -> jit.CpuKernel:
     find_token = inverter(dtype, passes_for(PROBABILITIES, dtype))
 
-    @CpuKernel
+    @jit.CpuKernel
     def invert(
         task: i64, sharing: Sharing, batch: Batch, given: Given, eps: f32, tokens: Tokens
     ) -> None:
@@ -67,11 +65,11 @@ def inverters(dtype: np.dtype) -> CpuKernel:
     return invert
 
 
-@variants(KERNEL_FLOATS)
-def verifiers(dtype: np.dtype) -> CpuKernel:
+@jit.variants(KERNEL_FLOATS)
+def verifiers(dtype: np.dtype) -> jit.CpuKernel:
     verify_chain = verifier(dtype, passes_for(RESIDUALS, dtype))
 
-    @CpuKernel
+    @jit.CpuKernel
     def verify(
         task: i64, sharing: Sharing, chains: Chains, draws: Draws, verdicts: Verdicts
     ) -> None:
@@ -82,19 +80,19 @@ def verifiers(dtype: np.dtype) -> CpuKernel:
     return verify
 
 
-@variants(KERNEL_FLOATS)
-def normalizers(dtype: np.dtype) -> CpuKernel:
-    normalize_row = normalizer(dtype, passes_for(LOGITS, dtype), ALONE)
+@jit.variants(KERNEL_FLOATS)
+def normalizers(dtype: np.dtype) -> jit.CpuKernel:
+    normalize_row = normalizer(dtype, passes_for(LOGITS, dtype), nl.SINGLE_THREAD)
 
-    @CpuKernel
+    @jit.CpuKernel
     def normalize(
         task: i64,
         sharing: Sharing,
         batch: Batch,
-        temperature: Setting,
+        temperature: nl.Setting,
         form: i32,
         chosen: Chosen,
-        target: Floats,
+        target: nl.Floats,
     ) -> None:
         """target: the shape of the batch, or of the chosen ids, whose rows are unshared."""
         work = new_work()
@@ -104,12 +102,14 @@ def normalizers(dtype: np.dtype) -> CpuKernel:
     return normalize
 
 
-@variants(WEIGHTINGS, KERNEL_FLOATS)
-def keepers(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
+@jit.variants(WEIGHTINGS, KERNEL_FLOATS)
+def keepers(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
     keep_row = keeper(weighting, dtype, passes_for(weighting, dtype))
 
-    @CpuKernel
-    def keep(task: i64, sharing: Sharing, batch: Batch, filters: Filters, target: Floats) -> None:
+    @jit.CpuKernel
+    def keep(
+        task: i64, sharing: Sharing, batch: Batch, filters: Filters, target: nl.Floats
+    ) -> None:
         """target: the shape of the batch. Each of a row's tasks finds the cut for itself."""
         work = new_work()
         keep_row(batch, join(work, sharing, task, True), work, filters, target)
@@ -117,11 +117,11 @@ def keepers(weighting: Weighting, dtype: np.dtype) -> CpuKernel:
     return keep
 
 
-@variants(KERNEL_FLOATS)
-def rankers(dtype: np.dtype) -> CpuKernel:
-    rank_row = ranker(dtype, passes_for(LOGITS, dtype), ALONE)
+@jit.variants(KERNEL_FLOATS)
+def rankers(dtype: np.dtype) -> jit.CpuKernel:
+    rank_row = ranker(dtype, passes_for(LOGITS, dtype), nl.SINGLE_THREAD)
 
-    @CpuKernel
+    @jit.CpuKernel
     def rank(
         task: i64,
         sharing: Sharing,
@@ -137,88 +137,107 @@ def rankers(dtype: np.dtype) -> CpuKernel:
     return rank
 
 
-@CpuKernel
+@jit.CpuKernel
 def searcher(
-    output: i64, sums: Floats, rows: i64, length: i32, given: Given, tokens: Tokens
+    output: i64, sums: nl.Floats, rows: i64, length: i32, given: Given, tokens: Tokens
 ) -> None:
     """sums: [rows, length]. A task owns one output."""
     write_token(tokens, output, search_sums(sums, rows, length, given, output))
 
 
-@CpuKernel
-def tile_penalizer(task: i64, logits: Floats, vocabulary: i32, penalties: Penalties) -> None:
+@jit.CpuKernel
+def tile_penalizer(task: i64, logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
     """logits: [rows, vocabulary], changed in place. A task owns one tile of a row."""
     _penalize(logits, vocabulary, penalties, task)
 
 
-@CpuKernel
-def nan_finder(task: i64, values: Floats, count: i64, found: Pointer[u32]) -> None:
+@jit.CpuKernel
+def nan_finder(task: i64, values: nl.Floats, count: i64, found: Pointer[u32]) -> None:
     """values: [count]. A task reads `SCANNED` of them."""
     _scan_for_nan(values, count, found, task)
 
 
-def _launch(kernel: CpuKernel, tasks: int, tokens: int, *arguments: Any) -> None:
-    """Each task reads about `tokens` tokens."""
-    kernel.launch(
-        tasks, tasks * (_NANOSECONDS_PER_ROW + tokens * _NANOSECONDS_PER_TOKEN), *arguments
-    )
+def _nanoseconds(tokens: int) -> int:
+    """For a task that reads about that many."""
+    return _NANOSECONDS_PER_ROW + tokens // _TOKENS_PER_NANOSECOND
+
+
+def _launch(
+    context: CpuContext, kernel: jit.CpuKernel, tasks: int, tokens: int, *arguments: Any
+) -> None:
+    context.launch(kernel, tasks, tasks * _nanoseconds(tokens), *arguments)
 
 
 def _launch_rows(
-    kernel: CpuKernel, rows: int, passes: int, may_share: bool, batch: Any, *others: Any
+    context: CpuContext,
+    kernel: jit.CpuKernel,
+    rows: int,
+    passes: int,
+    may_share: bool,
+    batch: Any,
+    *others: Any,
 ) -> None:
     """A row takes about as long as reading it `passes` times."""
-    nanoseconds = rows * (_NANOSECONDS_PER_ROW + passes * batch.length * _NANOSECONDS_PER_TOKEN)
-    sharing = sharing_for(rows, batch.segments, nanoseconds) if may_share else UNSHARED
-    kernel.launch(rows * sharing.parts, nanoseconds, sharing, batch, *others)
+    each = _nanoseconds(passes * batch.length)
+    sharing = sharing_for(context, rows, batch.segments, each) if may_share else UNSHARED
+    context.launch(kernel, rows * sharing.parts, rows * each, sharing, batch, *others)
 
 
-def sample(place: Place, weighting: Weighting, outputs: int, batch: Any, *others: Any) -> None:
-    _launch_rows(samplers(weighting, batch.values.dtype), outputs, 1, True, batch, *others)
+def sample(
+    context: CpuContext, weighting: Weighting, outputs: int, batch: Any, *others: Any
+) -> None:
+    _launch_rows(context, samplers(weighting, batch.values.dtype), outputs, 1, True, batch, *others)
 
 
-def bind_sampler(place: Place, weighting: Weighting, batch: Any, arguments_for: Any) -> Any:
-    """See `repeats`."""
-    kernel, rows = samplers(weighting, batch.values.dtype), batch.rows
-    return lambda place, *changing: _launch_rows(kernel, rows, 1, True, *arguments_for(*changing))
+def invert(context: CpuContext, outputs: int, batch: Any, *others: Any) -> None:
+    _launch_rows(context, inverters(batch.values.dtype), outputs, 1, True, batch, *others)
 
 
-def invert(place: Place, outputs: int, batch: Any, *others: Any) -> None:
-    _launch_rows(inverters(batch.values.dtype), outputs, 1, True, batch, *others)
-
-
-def verify(place: Place, count: int, chains: Any, *others: Any) -> None:
+def verify(context: CpuContext, count: int, chains: Any, *others: Any) -> None:
     targets = chains.targets
-    _launch(verifiers(targets.values.dtype), count, targets.length, UNSHARED, chains, *others)
+    _launch(
+        context, verifiers(targets.values.dtype), count, targets.length, UNSHARED, chains, *others
+    )
 
 
 def normalize(
-    place: Place, batch: Any, temperature: Setting, form: int, chosen: Chosen, target: Floats
+    context: CpuContext,
+    batch: Any,
+    temperature: nl.Setting,
+    form: int,
+    chosen: Chosen,
+    target: nl.Floats,
 ) -> None:
     kernel, may_share = normalizers(batch.values.dtype), chosen.width == 0
-    _launch_rows(kernel, batch.rows, 3, may_share, batch, temperature, form, chosen, target)
+    _launch_rows(
+        context, kernel, batch.rows, 3, may_share, batch, temperature, form, chosen, target
+    )
 
 
-def keep(place: Place, weighting: Weighting, batch: Any, filters: Filters, target: Floats) -> None:
+def keep(
+    context: CpuContext, weighting: Weighting, batch: Any, filters: Filters, target: nl.Floats
+) -> None:
     may_share = 0 < filters.top_k.scalar <= LONGEST_SHORTLIST  # other cuts take too long to repeat
     kernel = keepers(weighting, batch.values.dtype)
-    _launch_rows(kernel, batch.rows, 2, may_share, batch, filters, target)
+    _launch_rows(context, kernel, batch.rows, 2, may_share, batch, filters, target)
 
 
-def rank(place: Place, batch: Any, *others: Any) -> None:
-    _launch_rows(rankers(batch.values.dtype), batch.rows, 1, False, batch, *others)
+def rank(context: CpuContext, batch: Any, *others: Any) -> None:
+    _launch_rows(context, rankers(batch.values.dtype), batch.rows, 1, False, batch, *others)
 
 
-def search(place: Place, count: int, *arguments: Any) -> None:
-    _launch(searcher, count, 0, *arguments)
+def search(context: CpuContext, count: int, *arguments: Any) -> None:
+    _launch(context, searcher, count, 0, *arguments)
 
 
 def penalize(
-    place: Place, rows: int, logits: Floats, vocabulary: int, penalties: Penalties
+    context: CpuContext, rows: int, logits: nl.Floats, vocabulary: int, penalties: Penalties
 ) -> None:
-    tasks = rows * -(-vocabulary // TILE)
-    _launch(tile_penalizer, tasks, 2 * min(vocabulary, TILE), logits, vocabulary, penalties)
+    tasks = rows * nl.ceil_div(vocabulary, TILE)
+    _launch(
+        context, tile_penalizer, tasks, 2 * min(vocabulary, TILE), logits, vocabulary, penalties
+    )
 
 
-def find_nan(place: Place, values: Floats, count: int, found: Any) -> None:
-    _launch(nan_finder, -(-count // SCANNED), SCANNED, values, count, found)
+def find_nan(context: CpuContext, values: nl.Floats, count: int, found: Any) -> None:
+    _launch(context, nan_finder, nl.ceil_div(count, SCANNED), SCANNED, values, count, found)

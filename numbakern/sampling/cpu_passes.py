@@ -4,10 +4,8 @@ import functools
 
 import numpy as np
 
-from numbakern.runtime.cpu.simd import load, select, splat
-from numbakern.runtime.language import f32, helper, i64
-from numbakern.runtime.operands import Floats
-from numbakern.runtime.unrolling import span
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import f32, i64
 from numbakern.sampling.cpu_draw import descender, list_users, sum_of
 from numbakern.sampling.cpu_rejection import rejecter
 from numbakern.sampling.cpu_sharing import segments_in
@@ -24,7 +22,7 @@ from numbakern.sampling.rows import LINE, STRIP, Row, strips_of
 from numbakern.sampling.weighting import Weighting
 
 
-@helper
+@nl.device_function
 def _mass(row: Row, work: Work) -> f32:
     return f32(sum_of(work.masses, row.segments))
 
@@ -36,28 +34,28 @@ def passes_for(weighting: Weighting, dtype: np.dtype) -> Passes:
     descend_to_target = descender(weighting, dtype, is_random=False)
     nothing = weighting.nothing
 
-    @helper
+    @nl.device_function
     def draw(row: Row, work: Work, peak: f32, cut: i64, uniforms: Uniforms) -> i64:
         return descend_at_random(row, work, peak, cut, uniforms, f32(0))
 
-    @helper
+    @nl.device_function
     def seek(row: Row, work: Work, peak: f32, target: f32) -> i64:
         return descend_to_target(row, work, peak, cut_above(f32(nothing)), first_in_row(), target)
 
-    @helper
-    def rewrite(row: Row, work: Work, rule: Rule, target: Floats, start: i64) -> None:
-        dropped = transform(splat(Values, nothing), rule, row.sharpness)
+    @nl.device_function
+    def rewrite(row: Row, work: Work, rule: Rule, target: nl.Floats, start: i64) -> None:
+        dropped = transform(nl.splat(Values, nothing), rule, row.sharpness)
         for segment in segments_in(row, work, work.part[0]):
             is_read = reaches(row, work, segment, rule.cut)
             for strip in strips_of(row, segment):
                 first, source, lowest = strip * STRIP, work.strip, f32(nothing)
                 if is_read:
                     source, _, lowest = read_kept(row, work, strip, rule.cut)
-                for at in span(0, min(row.length - first, STRIP), LINE):
+                for at in nl.span(0, min(row.length - first, STRIP), LINE):
                     values = dropped
                     if is_read:
-                        values = load(Values, source + at)
-                        values = select(values >= lowest, values, nothing)
+                        values = nl.load(Values, source + at)
+                        values = nl.select(values >= lowest, values, nothing)
                         values = transform(values, rule, row.sharpness)
                     write_line(work, values, target, start + first + at, row.length - first - at)
 
@@ -74,6 +72,6 @@ def passes_for(weighting: Weighting, dtype: np.dtype) -> Passes:
         shortlist=cpu_shortlister(weighting, dtype),
         pick_listed=pick_listed,
         listed_cut=listed_cut,
-        leads=helper(lambda: True),
+        leads=nl.device_function(lambda: True),
         rewrite=rewrite,
     )

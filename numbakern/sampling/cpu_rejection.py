@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.cpu.simd import lanes_to_bits, load, select, splat, total
-from numbakern.runtime.language import count_ones, f32, helper, i32, i64
-from numbakern.runtime.unrolling import span
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import f32, i32, i64
 from numbakern.sampling.cpu_strips import Values, Work, reaches, strip_reader
 from numbakern.sampling.ordering import cut_at, index_of
 from numbakern.sampling.passes import NO_TOKEN, Budget
@@ -21,35 +20,35 @@ def rejecter(weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]) ->
     read_kept, weight = strip_reader(weighting, dtype).kept, weighting.weight
     weights_are_dear = weighting is LOGITS
 
-    @helper
+    @nl.device_function
     def kept_in(row: Row, work: Work, segment: i64, peak: f32, cut: i64, counts: bool) -> f32:
-        sums, kept = splat(Values, 0), 0
+        sums, kept = nl.splat(Values, 0), 0
         for strip in strips_of(row, segment):
             source, count, lowest = read_kept(row, work, strip, cut)
-            for at in span(0, count, LINE):
-                values = load(Values, source + at)
+            for at in nl.span(0, count, LINE):
+                values = nl.load(Values, source + at)
                 if counts:
-                    kept += count_ones(lanes_to_bits(values >= lowest))
-                elif not weights_are_dear or lanes_to_bits(values >= lowest):
-                    sums += select(values >= lowest, weight(values, peak, row.sharpness), 0)
-        return f32(kept) if counts else total(sums)
+                    kept += nl.popcount(nl.lanes_to_bits(values >= lowest))
+                elif not weights_are_dear or nl.lanes_to_bits(values >= lowest):
+                    sums += nl.select(values >= lowest, weight(values, peak, row.sharpness), 0)
+        return f32(kept) if counts else nl.reduce_add(sums)
 
-    @helper
+    @nl.device_function
     def weigh(row: Row, work: Work, peak: f32, cut: i64) -> None:
-        for segment in span(0, row.segments, 1):
+        for segment in nl.span(0, row.segments, 1):
             work.masses[segment] = f32(0)
             if reaches(row, work, segment, cut):
                 work.masses[segment] = kept_in(row, work, segment, peak, cut, False)
 
-    @helper
+    @nl.device_function
     def fits(row: Row, work: Work, peak: f32, cut: i64, budget: Budget) -> bool:
         """Whether what `cut` keeps is under the budget. A segment adds no more than its mass."""
         counts, ahead, unread = budget.scale == f32(0), 0, 0.0
         scale = 1.0 if counts else float(budget.scale)
-        for segment in span(0, row.segments, 1):
+        for segment in nl.span(0, row.segments, 1):
             if reaches(row, work, segment, cut):
                 unread += row.length if counts else work.masses[segment] * scale + 1
-        for segment in span(0, row.segments, 1):
+        for segment in nl.span(0, row.segments, 1):
             if not ahead < budget.wanted <= ahead + unread:
                 break
             if reaches(row, work, segment, cut):
@@ -57,7 +56,7 @@ def rejecter(weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]) ->
                 ahead += i64(kept_in(row, work, segment, peak, cut, counts) * scale + 0.5)
         return ahead < budget.wanted
 
-    @helper
+    @nl.device_function
     def attempt(
         row: Row,
         work: Work,

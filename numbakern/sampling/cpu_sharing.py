@@ -8,12 +8,11 @@ result does not depend on the number of parts.
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from numbakern.runtime.cpu.threads import threads_for
-from numbakern.runtime.language import Pointer, address_of, cast, f32, helper, i32, i64
-from numbakern.runtime.operands import ABSENT
-from numbakern.runtime.unrolling import span
+from numbakern.runtime import lang as nl
+from numbakern.runtime.dtypes import FLOAT32
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.host.tracing import fixed
+from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.cpu_strips import Work
 from numbakern.sampling.rows import CLASSES, Row
 
@@ -33,30 +32,35 @@ class Sharing(NamedTuple):
     parts: i32
 
 
-UNSHARED = Sharing(ABSENT, 0, 1)
+UNSHARED = Sharing(nl.ABSENT, 0, 1)
 
 
-def sharing_for(rows: int, segments: int, nanoseconds: float) -> Sharing:
-    parts = threads_for(rows * (segments // _FEWEST_SEGMENTS), nanoseconds) // rows
-    if parts < 2 or nanoseconds / rows * (1 - 1 / parts) < _COST_NANOSECONDS:
+def sharing_for(context: CpuContext, rows: int, segments: int, row_nanoseconds: int) -> Sharing:
+    if row_nanoseconds <= _COST_NANOSECONDS or 2 * rows > context.threads:
+        return UNSHARED
+    parts = min(context.threads // fixed(rows), segments // _FEWEST_SEGMENTS)
+    if parts < 2 or row_nanoseconds * (1 - 1 / parts) < _COST_NANOSECONDS:
         return UNSHARED
     words = _COUNTER_WORDS + segments * (2 + CLASSES)
-    pools: Any = np.zeros((rows, words), np.float32)
+    pools: Any = context.temporary((rows, words), FLOAT32)
+    context.fill_bytes(pools, 0)
     return Sharing(pools, words, parts)
 
 
-@helper
+@nl.device_function
 def join(work: Work, sharing: Sharing, task: i64, all_go_on: bool) -> i64:
     """Give the task's row."""
     number, part = divmod(task, sharing.parts)
     work.part[0], work.parts[0], work.goes_on[0] = part, sharing.parts, all_go_on or part == 0
-    work.pool[0] = address_of(sharing.pools + number * sharing.pool_words)
+    work.pool[0] = nl.address_of(sharing.pools + number * sharing.pool_words)
     return number
 
 
-@helper
+@nl.device_function
 def segments_in(row: Row, work: Work, part: i32) -> Iterable[i32]:
-    return span(row.segments * part // work.parts[0], row.segments * (part + 1) // work.parts[0], 1)
+    return nl.span(
+        row.segments * part // work.parts[0], row.segments * (part + 1) // work.parts[0], 1
+    )
 
 
 class Pool(NamedTuple):
@@ -67,7 +71,7 @@ class Pool(NamedTuple):
     class_peaks: Pointer[f32]
 
 
-@helper
+@nl.device_function
 def pool_of(row: Row, work: Work) -> Pool:
-    counters, peaks = cast(work.pool[0], i32), cast(work.pool[0], f32) + _COUNTER_WORDS
+    counters, peaks = nl.cast(work.pool[0], i32), nl.cast(work.pool[0], f32) + _COUNTER_WORDS
     return Pool(counters, counters + 1, peaks, peaks + row.segments, peaks + 2 * row.segments)

@@ -6,21 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.cpu.simd import Vec, lanes_to_bits, largest, load, select, splat
-from numbakern.runtime.language import (
-    Pointer,
-    at_least,
-    at_most,
-    count_ones,
-    f32,
-    helper,
-    i32,
-    i64,
-    local_array,
-    trailing_zeros,
-    u16,
-)
-from numbakern.runtime.unrolling import span
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u16
 from numbakern.sampling.cpu_strips import Indices, Values, Work, reaches, strip_reader
 from numbakern.sampling.cpu_tallies import clear_bins, locate, tally_line, token_tally
 from numbakern.sampling.narrowing import Window
@@ -37,52 +24,52 @@ from numbakern.sampling.shortlist import (
 )
 from numbakern.sampling.weighting import Weighting
 
-_Keys = Vec(i64, 4)
-_bin_ends, _binned_keys = local_array(u16, SORTING_BINS), local_array(i64, MOST_GATHERED + 4)
-_found_lines, _found_hits = local_array(i32, STRIP // LINE), local_array(i64, STRIP // LINE)
+_Keys = nl.Vec(i64, 4)
+_bin_ends, _binned_keys = nl.local_array(u16, SORTING_BINS), nl.local_array(i64, MOST_GATHERED + 4)
+_found_lines, _found_hits = nl.local_array(i32, STRIP // LINE), nl.local_array(i64, STRIP // LINE)
 
 
-@helper
+@nl.device_function
 def _tally_groups(row: Row, work: Work, peak: f32, budget: Budget, window: Window) -> None:
     """Each class is a group."""
     clear_bins(work)
-    for segment in span(0, row.segments, 1):
+    for segment in nl.span(0, row.segments, 1):
         if reaches(row, work, segment, window.low):
-            peaks = load(Values, work.class_peaks + segment * CLASSES)
+            peaks = nl.load(Values, work.class_peaks + segment * CLASSES)
             last = segment_last(row, segment)
-            tally_line(work, window, peaks, splat(Indices, last), splat(Indices, 1))
+            tally_line(work, window, peaks, nl.splat(Indices, last), nl.splat(Indices, 1))
 
 
-@helper
+@nl.device_function
 def _select_nothing(row: Row, work: Work, cut: i64) -> None:
     """A class has a token in every line, so segments are all that a pass can skip."""
 
 
-@helper
+@nl.device_function
 def _rank(work: Work, keys: Pointer[i64], key: i64, start: i64, end: i64) -> None:
     """No key from `end` on is ahead, so reading past it is harmless."""
     place = start
-    for first in span(start, end, 4):
-        place += count_ones(lanes_to_bits(load(_Keys, keys + first) > key))
+    for first in nl.span(start, end, 4):
+        place += nl.popcount(nl.lanes_to_bits(nl.load(_Keys, keys + first) > key))
     work.gathered[place] = key
 
 
-@helper
+@nl.device_function
 def _sort(row: Row, work: Work, count: i32, sorting: Sorting) -> Pointer[i64]:
     ends, binned, start = _bin_ends(), _binned_keys(), 0
     for number in range(SORTING_BINS):
         ends[number] = 0
-    for at in span(0, count, 1):
+    for at in nl.span(0, count, 1):
         ends[sorting_bin(sorting, work.gathered[at])] += 1
     for number in range(SORTING_BINS):
         ends[number], start = start, start + ends[number]
-    for at in span(0, count, 1):
+    for at in nl.span(0, count, 1):
         number = sorting_bin(sorting, work.gathered[at])
         binned[ends[number]] = work.gathered[at]
         ends[number] += 1
     for at in range(count, count + 4):
         binned[at] = -1
-    for at in span(0, count, 1):
+    for at in nl.span(0, count, 1):
         number = sorting_bin(sorting, binned[at])
         _rank(work, binned, binned[at], ends[number - 1] if number else 0, ends[number])
     return work.gathered
@@ -91,17 +78,17 @@ def _sort(row: Row, work: Work, count: i32, sorting: Sorting) -> Pointer[i64]:
 def cpu_shortlister(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     read_whole, nothing = strip_reader(weighting, dtype).whole, weighting.nothing
 
-    @helper
+    @nl.device_function
     def lowest_peak(row: Row, work: Work, k: i32) -> f32:
-        lowest, of_segments, weighed = splat(Values, math.inf), f32(math.inf), 0
-        for segment in span(0, row.segments, 1):
-            peaks = load(Values, work.class_peaks + segment * CLASSES)
-            lowest = at_most(select(peaks > nothing, peaks, lowest), lowest)
+        lowest, of_segments, weighed = nl.splat(Values, math.inf), f32(math.inf), 0
+        for segment in nl.span(0, row.segments, 1):
+            peaks = nl.load(Values, work.class_peaks + segment * CLASSES)
+            lowest = nl.at_most(nl.select(peaks > nothing, peaks, lowest), lowest)
             if work.peaks[segment] > nothing:
-                of_segments, weighed = at_most(work.peaks[segment], of_segments), weighed + 1
-        return of_segments if weighed >= k else -largest(0 - lowest)
+                of_segments, weighed = nl.at_most(work.peaks[segment], of_segments), weighed + 1
+        return of_segments if weighed >= k else -nl.reduce_max(0 - lowest)
 
-    @helper
+    @nl.device_function
     def gather_strip(row: Row, work: Work, strip: i64, cut: i64, count: i64) -> i64:
         """Lines with a hit are noted first, since a branch on each would often be mispredicted."""
         source, length = read_whole(row, work, strip)
@@ -109,22 +96,24 @@ def cpu_shortlister(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]
         lines = _found_lines()
         all_hits = _found_hits()
         found = 0
-        for at in span(0, length, LINE):
-            hits = lanes_to_bits(at_least(load(Values, source + at), f32(nothing)) >= lowest)
+        for at in nl.span(0, length, LINE):
+            hits = nl.lanes_to_bits(
+                nl.at_least(nl.load(Values, source + at), f32(nothing)) >= lowest
+            )
             lines[found], all_hits[found] = at, hits
             found += hits != 0
-        for number in span(0, found, 1):
+        for number in nl.span(0, found, 1):
             hits = all_hits[number]
             while hits and count <= MOST_GATHERED:
-                at, hits = lines[number] + trailing_zeros(hits), hits & hits - 1
-                key = key_of(at_least(source[at], f32(nothing)), strip * STRIP + at)
+                at, hits = lines[number] + nl.trailing_zeros(hits), hits & hits - 1
+                key = key_of(nl.at_least(source[at], f32(nothing)), strip * STRIP + at)
                 work.gathered[count], count = key, count + (key >= cut)
         return count
 
-    @helper
+    @nl.device_function
     def gather(row: Row, work: Work, cut: i64) -> i32:
         count = 0
-        for segment in span(0, row.segments, 1):
+        for segment in nl.span(0, row.segments, 1):
             for strip in strips_of(row, segment):
                 if count <= MOST_GATHERED and reaches(row, work, segment, cut):
                     count = gather_strip(row, work, strip, cut, count)

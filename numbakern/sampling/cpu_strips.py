@@ -6,40 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.runtime.cpu.simd import LINE as CACHE_LINE
-from numbakern.runtime.cpu.simd import (
-    Vec,
-    lane_numbers,
-    load,
-    prefetch,
-    resize,
-    select,
-    splat,
-    store,
-    view,
-)
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    at_least,
-    cast,
-    f32,
-    float_to_half,
-    helper,
-    i32,
-    i64,
-    local_record,
-    u16,
-    u32,
-)
-from numbakern.runtime.operands import (
-    FLOAT16_CODE,
-    FLOAT32_CODE,
-    Floats,
-    nearest_bfloat16,
-    write_float,
-)
-from numbakern.runtime.unrolling import span, unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u16, u32
 from numbakern.sampling.narrowing import BINS
 from numbakern.sampling.ordering import index_of, lowest_kept, value_of
 from numbakern.sampling.rows import (
@@ -56,7 +24,7 @@ from numbakern.sampling.shortlist import LONGEST_SHORTLIST, MOST_GATHERED
 from numbakern.sampling.weighting import Weighting
 
 #: A vector is a line, which is also one word of a grammar mask. Each of its lanes is a class.
-Values, Indices = Vec(f32, LINE), Vec(i32, LINE)
+Values, Indices = nl.Vec(f32, LINE), nl.Vec(i32, LINE)
 
 
 class Work(NamedTuple):
@@ -76,7 +44,7 @@ class Work(NamedTuple):
     pool: Pointer[i64]
 
 
-new_work = local_record(
+new_work = nl.local_struct(
     Work,
     strip=STRIP,
     peaks=MOST_SEGMENTS,
@@ -88,7 +56,7 @@ new_work = local_record(
 )
 
 
-@helper
+@nl.device_function
 def reaches(row: Row, work: Work, segment: i64, cut: i64) -> bool:
     """Whether `cut` may keep a token of the segment."""
     return work.peaks[segment] >= lowest_kept(cut, segment_start(row, segment))
@@ -111,63 +79,69 @@ class StripReader(NamedTuple):
 @functools.cache
 def strip_reader(weighting: Weighting, dtype: np.dtype) -> StripReader:
     (stored, widen), read_token = storage(dtype), token_reader(weighting, dtype)
-    Stored, nothing, subtracts = Vec(stored, LINE), weighting.nothing, weighting.subtracts
-    is_float32, cache_lines = dtype.itemsize == 4, LINE * dtype.itemsize // CACHE_LINE
+    Stored, nothing, subtracts = nl.Vec(stored, LINE), weighting.nothing, weighting.subtracts
+    is_float32, cache_lines = dtype.itemsize == 4, LINE * dtype.itemsize // nl.CACHE_LINE
 
-    @helper
+    @nl.device_function
     def read_line(first: Pointer[Any], index: i64) -> Any:
-        return widen(resize(u32, load(Stored, cast(first, stored) + index)))
+        return widen(nl.resize(u32, nl.load(Stored, nl.cast(first, stored) + index)))
 
-    @helper
+    @nl.device_function
     def read_whole(row: Row, work: Work, strip: i64) -> tuple[Pointer[f32], i64]:
         start = strip * STRIP
         count = max(min(row.length - start, STRIP), 0)
-        whole, is_plain = count & -LINE, address_of(row.allowed) | address_of(row.subtracted) == 0
+        whole, is_plain = (
+            count & -LINE,
+            nl.address_of(row.allowed) | nl.address_of(row.subtracted) == 0,
+        )
         if is_float32 and is_plain and whole == count:
-            return cast(row.values, f32) + start, count
-        for at in span(0, whole, LINE):
+            return nl.cast(row.values, f32) + start, count
+        for at in nl.span(0, whole, LINE):
             values = read_line(row.values, start + at)
-            if subtracts and address_of(row.subtracted):
-                values -= at_least(read_line(row.subtracted, start + at), f32(0))
-            if address_of(row.allowed):
-                bits = splat(Indices, row.allowed[(start + at) >> 5]) >> lane_numbers(Indices)
-                values = select(bits & 1 == 1, values, nothing)
-            store(work.strip + at, values)
+            if subtracts and nl.address_of(row.subtracted):
+                values -= nl.at_least(read_line(row.subtracted, start + at), f32(0))
+            if nl.address_of(row.allowed):
+                bits = nl.splat(Indices, row.allowed[(start + at) >> 5]) >> nl.lane_indices(Indices)
+                values = nl.select(bits & 1 == 1, values, nothing)
+            nl.store(work.strip + at, values)
         padded = count + LINE - 1 & -LINE
-        for at in span(whole, padded, 1):
+        for at in nl.span(whole, padded, 1):
             work.strip[at] = read_token(row, i32(start + at))
         return work.strip, padded
 
-    @helper
+    @nl.device_function
     def read_kept(row: Row, work: Work, strip: i64, cut: i64) -> tuple[Pointer[f32], i64, f32]:
         source, count = read_whole(row, work, strip)
         if index_of(cut) // STRIP == strip:
-            for at in span(0, count, LINE):
-                values = load(Values, source + at)
-                is_late = lane_numbers(Indices) > index_of(cut) - strip * STRIP - at
+            for at in nl.span(0, count, LINE):
+                values = nl.load(Values, source + at)
+                is_late = nl.lane_indices(Indices) > index_of(cut) - strip * STRIP - at
                 is_dropped = is_late & (values == value_of(cut))
-                store(work.strip + at, select(is_dropped, splat(Values, nothing), values))
+                nl.store(work.strip + at, nl.select(is_dropped, nl.splat(Values, nothing), values))
             source = work.strip
         return source, count, lowest_kept(cut, strip * STRIP)
 
-    @helper
+    @nl.device_function
     def fetch(row: Row, index: i64) -> None:
-        for part in unroll(cache_lines):
-            prefetch(cast(row.values, stored) + (index + STRIP + part * LINE // cache_lines))
+        for part in nl.unroll(cache_lines):
+            nl.prefetch(nl.cast(row.values, stored) + (index + STRIP + part * LINE // cache_lines))
 
     return StripReader(read_whole, read_kept, fetch)
 
 
-@helper
-def write_line(work: Work, values: Any, target: Floats, at: i64, count: i64) -> None:
+@nl.device_function
+def write_line(work: Work, values: Any, target: nl.Floats, at: i64, count: i64) -> None:
     """Write the first `count` values, or all. None is NaN."""
     if count < LINE:
-        store(work.choices, values)
-        for lane in span(0, count, 1):
-            write_float(target, at + lane, work.choices[lane])
-    elif target.code == FLOAT32_CODE:
-        store(cast(target.data, f32) + at, values)
-    elif target.code == FLOAT16_CODE:
-        store(cast(target.data, u16) + at, resize(u16, float_to_half(values)))
+        nl.store(work.choices, values)
+        for lane in nl.span(0, count, 1):
+            nl.write_float(target, at + lane, work.choices[lane])
+    elif target.code == nl.FLOAT32_CODE:
+        nl.store(nl.cast(target.data, f32) + at, values)
+    elif target.code == nl.FLOAT16_CODE:
+        nl.store(nl.cast(target.data, u16) + at, nl.resize(u16, nl.float_to_half(values)))
     else:
-        store(cast(target.data, u16) + at, resize(u16, nearest_bfloat16(view(Indices, values))))
+        nl.store(
+            nl.cast(target.data, u16) + at,
+            nl.resize(u16, nl.nearest_bfloat16(nl.bitcast(Indices, values))),
+        )

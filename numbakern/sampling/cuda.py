@@ -5,14 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.cuda.collectives import block_team, cluster_number
-from numbakern.runtime.cuda.kernel import CudaKernel, cuda_kernel
-from numbakern.runtime.cuda.mailbox import open_mailbox
-from numbakern.runtime.cuda.ptx import block_number, grid_thread, thread_number, wait_for_inputs
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
-from numbakern.runtime.kernel import variants
-from numbakern.runtime.language import Pointer, f32, helper, i32, i64, local_record, u8, u32
-from numbakern.runtime.operands import Floats, Setting
+from numbakern.runtime.host.tracing import pure
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 from numbakern.sampling.cuda_passes import passes_for
 from numbakern.sampling.cuda_strips import HELD_SEGMENTS, THREADS, WARPS, Work, leads
 from numbakern.sampling.cuda_survey import clear_spare_segments
@@ -29,55 +26,56 @@ from numbakern.sampling.speculation import Chains, Verdicts, verifier
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
 
 #: A fourth block would leave too few registers.
-_row_kernel = cuda_kernel(THREADS, blocks=3)
-_BLOCK = block_team(THREADS)
-_new_work = local_record(Work, masses=HELD_SEGMENTS, group=2)
+_row_kernel = jit.cuda_kernel(THREADS, blocks=3)
+_BLOCK = nl.thread_block(THREADS)
+_new_work = nl.local_struct(Work, masses=HELD_SEGMENTS, group=2)
 _penalize, _scan_for_nan = penalizer(_BLOCK), nan_scanner(_BLOCK)
 #: What a warp reads of a row when rows are many. It was fastest on an H100 for either width.
 _WARP_BYTES = 8192
+_MOST_BLOCKS = 2**31 - 1
 
 
-@helper
+@nl.device_function
 def _begin(work: Work, segments: i32) -> Work:
     clear_spare_segments(segments)
-    open_mailbox()
+    nl.init_cluster_exchange()
     work.weighings[0] = 0
     return work
 
 
-@helper
+@nl.device_function
 def _writes() -> bool:
-    return leads() & (thread_number() == 0)
+    return leads() & (nl.thread_index() == 0)
 
 
-@variants(WEIGHTINGS, KERNEL_FLOATS)
-def samplers(weighting: Weighting, dtype: np.dtype) -> CudaKernel:
+@jit.variants(WEIGHTINGS, KERNEL_FLOATS)
+def samplers(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     make_plan = planner(weighting, dtype)
     choose_token = token_chooser(weighting, passes_for(weighting, dtype))
 
     @_row_kernel
     def sample(batch: Batch, filters: Filters, draws: Draws, tokens: Tokens) -> None:
         """A cluster owns one output."""
-        work, output = _begin(_new_work(), batch.segments), i64(cluster_number())
+        work, output = _begin(_new_work(), batch.segments), i64(nl.cluster_index())
         if reads_arrays(filters, draws):
-            wait_for_inputs()
+            nl.wait_for_inputs()
         token = choose_token(make_plan(batch, filters, draws, output), work, draws, output)
-        wait_for_inputs()  # for a row that was never read
+        nl.wait_for_inputs()  # for a row that was never read
         if _writes():
             write_token(tokens, output, token)
 
     return sample
 
 
-@variants(KERNEL_FLOATS)
-def inverters(dtype: np.dtype) -> CudaKernel:
+@jit.variants(KERNEL_FLOATS)
+def inverters(dtype: np.dtype) -> jit.CudaKernel:
     find_token = inverter(dtype, passes_for(PROBABILITIES, dtype))
 
     @_row_kernel
     def invert(batch: Batch, given: Given, eps: f32, tokens: Tokens) -> None:
         """A cluster owns one output."""
-        work, output = _begin(_new_work(), batch.segments), i64(cluster_number())
-        wait_for_inputs()
+        work, output = _begin(_new_work(), batch.segments), i64(nl.cluster_index())
+        nl.wait_for_inputs()
         token = find_token(batch, work, given, eps, output)
         if _writes():
             write_token(tokens, output, token)
@@ -85,159 +83,154 @@ def inverters(dtype: np.dtype) -> CudaKernel:
     return invert
 
 
-@variants(KERNEL_FLOATS)
-def verifiers(dtype: np.dtype) -> CudaKernel:
+@jit.variants(KERNEL_FLOATS)
+def verifiers(dtype: np.dtype) -> jit.CudaKernel:
     verify_chain = verifier(dtype, passes_for(RESIDUALS, dtype))
 
-    @cuda_kernel(THREADS, blocks=2)
+    @jit.cuda_kernel(THREADS, blocks=2)
     def verify(chains: Chains, draws: Draws, verdicts: Verdicts) -> None:
         """A cluster owns one chain."""
         work = _begin(_new_work(), chains.targets.segments)
-        wait_for_inputs()
-        verify_chain(chains, i64(cluster_number()), work, draws, verdicts, _writes())
+        nl.wait_for_inputs()
+        verify_chain(chains, i64(nl.cluster_index()), work, draws, verdicts, _writes())
 
     return verify
 
 
-@variants(KERNEL_FLOATS)
-def normalizers(dtype: np.dtype) -> CudaKernel:
+@jit.variants(KERNEL_FLOATS)
+def normalizers(dtype: np.dtype) -> jit.CudaKernel:
     normalize_row = normalizer(dtype, passes_for(LOGITS, dtype), _BLOCK)
 
     @_row_kernel
     def normalize(
-        batch: Batch, temperature: Setting, form: i32, chosen: Chosen, target: Floats
+        batch: Batch, temperature: nl.Setting, form: i32, chosen: Chosen, target: nl.Floats
     ) -> None:
         """target: the shape of the batch, or of the chosen ids. A cluster owns one row."""
         work = _begin(_new_work(), batch.segments)
-        wait_for_inputs()
-        normalize_row(batch, i64(cluster_number()), work, temperature, form, chosen, target)
+        nl.wait_for_inputs()
+        normalize_row(batch, i64(nl.cluster_index()), work, temperature, form, chosen, target)
 
     return normalize
 
 
-@variants(WEIGHTINGS, KERNEL_FLOATS)
-def keepers(weighting: Weighting, dtype: np.dtype) -> CudaKernel:
+@jit.variants(WEIGHTINGS, KERNEL_FLOATS)
+def keepers(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     keep_row = keeper(weighting, dtype, passes_for(weighting, dtype))
 
     @_row_kernel
-    def keep(batch: Batch, filters: Filters, target: Floats) -> None:
+    def keep(batch: Batch, filters: Filters, target: nl.Floats) -> None:
         """target: the shape of the batch. A cluster owns one row."""
         work = _begin(_new_work(), batch.segments)
-        wait_for_inputs()
-        keep_row(batch, i64(cluster_number()), work, filters, target)
+        nl.wait_for_inputs()
+        keep_row(batch, i64(nl.cluster_index()), work, filters, target)
 
     return keep
 
 
-@variants(KERNEL_FLOATS)
-def rankers(dtype: np.dtype) -> CudaKernel:
+@jit.variants(KERNEL_FLOATS)
+def rankers(dtype: np.dtype) -> jit.CudaKernel:
     rank_row = ranker(dtype, passes_for(LOGITS, dtype), _BLOCK)
 
     @_row_kernel
     def rank(batch: Batch, k: i32, values: Pointer[u8], indices: Pointer[i64]) -> None:
         """values, indices: [rows, k]. A cluster owns one row."""
         work = _begin(_new_work(), batch.segments)
-        wait_for_inputs()
-        rank_row(batch, i64(cluster_number()), work, k, values, indices)
+        nl.wait_for_inputs()
+        rank_row(batch, i64(nl.cluster_index()), work, k, values, indices)
 
     return rank
 
 
-@cuda_kernel(threads=32)
+@jit.cuda_kernel(threads=32)
 def searcher(
-    sums: Floats, rows: i64, length: i32, given: Given, count: i64, tokens: Tokens
+    sums: nl.Floats, rows: i64, length: i32, given: Given, count: i64, tokens: Tokens
 ) -> None:
     """sums: [rows, length]. A thread owns one of `count` outputs."""
-    wait_for_inputs()
-    output = grid_thread()
+    nl.wait_for_inputs()
+    output = nl.grid_thread()
     if output < count:
         write_token(tokens, output, search_sums(sums, rows, length, given, output))
 
 
-@cuda_kernel(THREADS)
-def tile_penalizer(logits: Floats, vocabulary: i32, penalties: Penalties) -> None:
+@jit.cuda_kernel(THREADS)
+def tile_penalizer(logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
     """logits: [rows, vocabulary], changed in place. A block owns one tile of a row."""
-    wait_for_inputs()
-    _penalize(logits, vocabulary, penalties, i64(block_number()))
+    nl.wait_for_inputs()
+    _penalize(logits, vocabulary, penalties, i64(nl.block_index()))
 
 
-@cuda_kernel(THREADS)
-def nan_finder(values: Floats, count: i64, found: Pointer[u32]) -> None:
+@jit.cuda_kernel(THREADS)
+def nan_finder(values: nl.Floats, count: i64, found: Pointer[u32]) -> None:
     """values: [count]. A block reads `SCANNED` of them."""
-    wait_for_inputs()
-    _scan_for_nan(values, count, found, i64(block_number()))
+    nl.wait_for_inputs()
+    _scan_for_nan(values, count, found, i64(nl.block_index()))
 
 
+@pure
 @functools.lru_cache(maxsize=1024)
-def _cluster_for(loaded: Any, processors: int, rows: int, segments: int, turns: int) -> int:
-    """Warps take `turns` segments each, or fewer while a processor gets at most two blocks."""
-    while turns > 1 and rows * -(-segments // (turns // 2 * WARPS)) <= 2 * processors:
+def _cluster_for(largest: int, multiprocessors: int, rows: int, segments: int, turns: int) -> int:
+    """Warps take `turns` segments each, or fewer while an SM gets at most two blocks."""
+    while turns > 1 and rows * nl.ceil_div(segments, turns // 2 * WARPS) <= 2 * multiprocessors:
         turns //= 2
-    return min(-(-segments // (turns * WARPS)), loaded.largest_cluster, (2**31 - 1) // rows)
+    return min(nl.ceil_div(segments, turns * WARPS), largest, _MOST_BLOCKS // rows)
 
 
-def _shape(
-    kernel: CudaKernel, place: Any, rows: int, batch: Any, turns: int = 0
-) -> tuple[Any, ...]:
-    """The loaded kernel with its blocks, threads and cluster. By default, see `_WARP_BYTES`."""
-    loaded, turns = kernel.on(place), turns or _WARP_BYTES // STRIP // batch.values.itemsize
-    cluster = _cluster_for(loaded, place.gpu.multiprocessors, rows, batch.segments, turns)
-    return loaded, rows * cluster, THREADS, cluster
+def _launch_rows(
+    context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any, turns: int = 0
+) -> None:
+    """A cluster for each row. For the default `turns`, see `_WARP_BYTES`."""
+    turns = turns or _WARP_BYTES // STRIP // batch.values.itemsize
+    limits = context.largest_cluster(kernel), context.gpu.multiprocessors
+    cluster = _cluster_for(*limits, rows, batch.segments, turns)
+    context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
 
 
-def _launch(place: Any, shape: tuple[Any, ...], *arguments: Any) -> None:
-    loaded, blocks, threads, cluster = shape
-    loaded.launch(place.stream, blocks, threads, cluster, arguments)
+def sample(context: Any, weighting: Weighting, outputs: int, batch: Any, *others: Any) -> None:
+    _launch_rows(context, samplers(weighting, batch.values.dtype), outputs, batch, batch, *others)
 
 
-def sample(place: Any, weighting: Weighting, outputs: int, batch: Any, *others: Any) -> None:
-    kernel = samplers(weighting, batch.values.dtype)
-    _launch(place, _shape(kernel, place, outputs, batch), batch, *others)
+def invert(context: Any, outputs: int, batch: Any, *others: Any) -> None:
+    _launch_rows(context, inverters(batch.values.dtype), outputs, batch, batch, *others)
 
 
-def bind_sampler(place: Any, weighting: Weighting, batch: Any, arguments_for: Any) -> Any:
-    """See `repeats`."""
-    loaded, *sizes = _shape(samplers(weighting, batch.values.dtype), place, batch.rows, batch)
-    return loaded.bind(*sizes, arguments_for)
-
-
-def invert(place: Any, outputs: int, batch: Any, *others: Any) -> None:
-    _launch(place, _shape(inverters(batch.values.dtype), place, outputs, batch), batch, *others)
-
-
-def verify(place: Any, count: int, chains: Any, *others: Any) -> None:
+def verify(context: Any, count: int, chains: Any, *others: Any) -> None:
     kernel = verifiers(chains.targets.values.dtype)
-    _launch(place, _shape(kernel, place, count, chains.targets), chains, *others)
+    _launch_rows(context, kernel, count, chains.targets, chains, *others)
 
 
-def normalize(place: Any, batch: Any, *others: Any) -> None:
+def normalize(context: Any, batch: Any, *others: Any) -> None:
     # The fewer rows are under way, the more are still in L2 for the second pass.
-    shape = _shape(normalizers(batch.values.dtype), place, batch.rows, batch, turns=1)
-    _launch(place, shape, batch, *others)
+    kernel = normalizers(batch.values.dtype)
+    _launch_rows(context, kernel, batch.rows, batch, batch, *others, turns=1)
 
 
-def keep(place: Any, weighting: Weighting, batch: Any, *others: Any) -> None:
-    kernel = keepers(weighting, batch.values.dtype)
-    _launch(place, _shape(kernel, place, batch.rows, batch), batch, *others)
+def keep(context: Any, weighting: Weighting, batch: Any, *others: Any) -> None:
+    _launch_rows(context, keepers(weighting, batch.values.dtype), batch.rows, batch, batch, *others)
 
 
-def rank(place: Any, batch: Any, k: int, *others: Any) -> None:
+def rank(context: Any, batch: Any, k: int, *others: Any) -> None:
     kernel = rankers(batch.values.dtype)
     if k <= LONGEST_SHORTLIST:
-        _launch(place, _shape(kernel, place, batch.rows, batch), batch, k, *others)
+        _launch_rows(context, kernel, batch.rows, batch, batch, k, *others)
     else:
-        kernel.launch(place, batch.rows, batch, k, *others)
+        context.launch(kernel, batch.rows, batch, k, *others)
 
 
 def search(
-    place: Any, count: int, sums: Floats, rows: int, length: int, given: Given, tokens: Tokens
+    context: Any, count: int, sums: nl.Floats, rows: int, length: int, given: Given, tokens: Tokens
 ) -> None:
-    searcher.launch(place, -(-count // searcher.threads), sums, rows, length, given, count, tokens)
+    context.launch(
+        searcher, nl.ceil_div(count, searcher.threads), sums, rows, length, given, count, tokens
+    )
 
 
-def penalize(place: Any, rows: int, logits: Floats, vocabulary: int, penalties: Penalties) -> None:
-    tile_penalizer.launch(place, rows * -(-vocabulary // TILE), logits, vocabulary, penalties)
+def penalize(
+    context: Any, rows: int, logits: nl.Floats, vocabulary: int, penalties: Penalties
+) -> None:
+    context.launch(
+        tile_penalizer, rows * nl.ceil_div(vocabulary, TILE), logits, vocabulary, penalties
+    )
 
 
-def find_nan(place: Any, values: Floats, count: int, found: Any) -> None:
-    nan_finder.launch(place, -(-count // SCANNED), values, count, found)
+def find_nan(context: Any, values: nl.Floats, count: int, found: Any) -> None:
+    context.launch(nan_finder, nl.ceil_div(count, SCANNED), values, count, found)

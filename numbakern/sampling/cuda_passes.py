@@ -8,10 +8,8 @@ import functools
 
 import numpy as np
 
-from numbakern.runtime.cuda.collectives import from_lane
-from numbakern.runtime.language import f32, helper, i64
-from numbakern.runtime.operands import Floats
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import f32, i64
 from numbakern.sampling.cuda_draw import descender
 from numbakern.sampling.cuda_listed import list_users
 from numbakern.sampling.cuda_rejection import rejecter
@@ -45,26 +43,26 @@ def passes_for(weighting: Weighting, dtype: np.dtype) -> Passes:
     descend_to_target = descender(weighting, dtype, is_random=False)
     nothing = weighting.nothing
 
-    @helper
+    @nl.device_function
     def draw(row: Row, work: Work, peak: f32, cut: i64, uniforms: Uniforms) -> i64:
         return descend_at_random(row, work, peak, cut, uniforms, f32(0))
 
-    @helper
+    @nl.device_function
     def seek(row: Row, work: Work, peak: f32, target: f32) -> i64:
         return descend_to_target(row, work, peak, cut_above(f32(nothing)), first_in_row(), target)
 
-    @helper
-    def rewrite(row: Row, work: Work, rule: Rule, target: Floats, start: i64) -> None:
+    @nl.device_function
+    def rewrite(row: Row, work: Work, rule: Rule, target: nl.Floats, start: i64) -> None:
         values = held_values()
         for turn, segment in enumerate(my_share(row.segments)):
-            segment_peak = from_lane(work.turn_peak[0], turn)
+            segment_peak = nl.shuffle(work.turn_peak[0], turn)
             for strip in strips_of(row, segment):
                 if segment_peak >= lowest_kept(rule.cut, strip * STRIP):
                     read_strip(row, strip, values)
                     keep_only(values, strip, rule.cut, f32(nothing))
                 else:
                     fill(values, f32(nothing))
-                for held in unroll(HELD):
+                for held in nl.unroll(HELD):
                     values[held] = transform(values[held], rule, row.sharpness)
                 write_strip(row, strip, values, target, start)
 

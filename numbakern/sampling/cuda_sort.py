@@ -9,21 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.cuda.collectives import running_count
-from numbakern.runtime.cuda.ptx import load_4_words, store_4_words, sync_block, thread_number
-from numbakern.runtime.language import (
-    Pointer,
-    at_least,
-    atomic_add,
-    cast,
-    f32,
-    helper,
-    i32,
-    i64,
-    local_array,
-    u32,
-)
-from numbakern.runtime.unrolling import span, unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.cuda_strips import THREADS, WARPS, Work, survey_peaks
 from numbakern.sampling.ordering import key_of
 from numbakern.sampling.rows import Row, storage
@@ -38,60 +25,60 @@ from numbakern.sampling.weighting import Weighting
 
 #: A list this short is ranked without bins.
 _FEW = 32
-_HELD_KEYS, _HELD_BINS = -(-MOST_GATHERED // THREADS), SORTING_BINS // THREADS
-_held_keys, _held_bins = local_array(i64, _HELD_KEYS), local_array(u32, _HELD_BINS)
-_held_integers = local_array(i32, _HELD_KEYS)
+_HELD_KEYS, _HELD_BINS = nl.ceil_div(MOST_GATHERED, THREADS), SORTING_BINS // THREADS
+_held_keys, _held_bins = nl.local_array(i64, _HELD_KEYS), nl.local_array(u32, _HELD_BINS)
+_held_integers = nl.local_array(i32, _HELD_KEYS)
 
 
-@helper
+@nl.device_function
 def gathered_indices() -> Pointer[i32]:
-    return cast(survey_peaks(), i32)
+    return nl.cast(survey_peaks(), i32)
 
 
-@helper
+@nl.device_function
 def _keys() -> Pointer[i64]:
-    return cast(survey_peaks(), i64)
+    return nl.cast(survey_peaks(), i64)
 
 
-@helper
+@nl.device_function
 def _bins() -> Pointer[i32]:
-    return cast(_keys() + _HELD_KEYS * THREADS, i32)
+    return nl.cast(_keys() + _HELD_KEYS * THREADS, i32)
 
 
-@helper
+@nl.device_function
 def _shortlist() -> Pointer[i64]:
-    return cast(_bins() + SORTING_BINS, i64)
+    return nl.cast(_bins() + SORTING_BINS, i64)
 
 
-@helper
+@nl.device_function
 def _clear_bins() -> None:
     zeros = u32(0), u32(0), u32(0), u32(0)
-    for four in unroll(_HELD_BINS // 4):
-        store_4_words(_bins() + (four * THREADS + thread_number()) * 4, zeros)
+    for four in nl.unroll(_HELD_BINS // 4):
+        nl.store_4_words(_bins() + (four * THREADS + nl.thread_index()) * 4, zeros)
 
 
-@helper
+@nl.device_function
 def _scan_bins() -> None:
     """Replace each count with the sum of those before it."""
-    mine, counts, total = _bins() + thread_number() * _HELD_BINS, _held_bins(), u32(0)
-    for four in unroll(_HELD_BINS // 4):
-        words = load_4_words(mine + 4 * four)
-        for i in unroll(4):
+    mine, counts, total = _bins() + nl.thread_index() * _HELD_BINS, _held_bins(), u32(0)
+    for four in nl.unroll(_HELD_BINS // 4):
+        words = nl.load_4_words(mine + 4 * four)
+        for i in nl.unroll(4):
             counts[4 * four + i], total = total, u32(total + words[i])
-    before = u32(running_count(total, WARPS)[0] - total)
-    for four in unroll(_HELD_BINS // 4):
+    before = u32(nl.block_prefix_count(total, WARPS)[0] - total)
+    for four in nl.unroll(_HELD_BINS // 4):
         at = counts + 4 * four
         a, b = u32(before + at[0]), u32(before + at[1])
-        store_4_words(mine + 4 * four, (a, b, u32(before + at[2]), u32(before + at[3])))
+        nl.store_4_words(mine + 4 * four, (a, b, u32(before + at[2]), u32(before + at[3])))
 
 
-@helper
+@nl.device_function
 def _rank(key: i64, start: i32, end: i32) -> None:
     """Keys before `start` are all ahead, and none from `end` on is, so reading past is harmless."""
     place = i32(start & -4)
-    for first in span(place, end, 4):
-        for two in unroll(2):
-            a, b, c, d = load_4_words(_keys() + (first + 2 * two))
+    for first in nl.span(place, end, 4):
+        for two in nl.unroll(2):
+            a, b, c, d = nl.load_4_words(_keys() + (first + 2 * two))
             place = i32(place + (i64(b) << 32 | a > key) + (i64(d) << 32 | c > key))
     if place < LONGEST_SHORTLIST:
         _shortlist()[place] = key
@@ -100,63 +87,63 @@ def _rank(key: i64, start: i32, end: i32) -> None:
 def sorter(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     (stored, widen), nothing = storage(dtype), weighting.nothing
 
-    @helper
+    @nl.device_function
     def load_token(row: Row, at: i32, count: i32) -> tuple[Any, i32]:
         """Its stored bits, and its index."""
         index = gathered_indices()[at] if at < count else i32(0)
-        return cast(row.values, stored)[index], index
+        return nl.cast(row.values, stored)[index], index
 
-    @helper
+    @nl.device_function
     def key_from(bits: Any, index: i32) -> i64:
-        return key_of(at_least(widen(bits), f32(nothing)), index)
+        return key_of(nl.at_least(widen(bits), f32(nothing)), index)
 
-    @helper
+    @nl.device_function
     def sort_few(row: Row, count: i32) -> None:
-        key = key_from(*load_token(row, thread_number(), count))
-        sync_block()
-        _keys()[thread_number()] = key if thread_number() < count else -1
-        sync_block()
-        if thread_number() < count:
+        key = key_from(*load_token(row, nl.thread_index(), count))
+        nl.sync_block()
+        _keys()[nl.thread_index()] = key if nl.thread_index() < count else -1
+        nl.sync_block()
+        if nl.thread_index() < count:
             _rank(key, i32(0), count)
 
-    @helper
+    @nl.device_function
     def put_in_bins(row: Row, count: i32, sorting: Sorting) -> None:
         bits, indices = _held_integers(), _held_integers()
         keys, places_in_bins = _held_keys(), _held_integers()
-        for held in unroll(_HELD_KEYS):  # nothing waits for a load until all have been issued
-            at = i32(held * THREADS + thread_number())
+        for held in nl.unroll(_HELD_KEYS):  # nothing waits for a load until all have been issued
+            at = i32(held * THREADS + nl.thread_index())
             bits[held], indices[held] = load_token(row, at, count)
             keys[held] = places_in_bins[held] = 0  # unset, they would hold registers from the start
         _clear_bins()
-        sync_block()
-        for held in unroll(_HELD_KEYS):
-            if held * THREADS + thread_number() >= count:
+        nl.sync_block()
+        for held in nl.unroll(_HELD_KEYS):
+            if held * THREADS + nl.thread_index() >= count:
                 break
             keys[held] = key_from(bits[held], indices[held])
-            places_in_bins[held] = atomic_add(_bins() + sorting_bin(sorting, keys[held]), 1)
-        sync_block()
+            places_in_bins[held] = nl.atomic_add(_bins() + sorting_bin(sorting, keys[held]), 1)
+        nl.sync_block()
         _scan_bins()
-        if thread_number() < 4:
-            _keys()[count + thread_number()] = -1
-        sync_block()
-        for held in unroll(_HELD_KEYS):
-            if held * THREADS + thread_number() >= count:
+        if nl.thread_index() < 4:
+            _keys()[count + nl.thread_index()] = -1
+        nl.sync_block()
+        for held in nl.unroll(_HELD_KEYS):
+            if held * THREADS + nl.thread_index() >= count:
                 break
             start = _bins()[sorting_bin(sorting, keys[held])]
             _keys()[i32(start + places_in_bins[held])] = keys[held]
-        sync_block()
+        nl.sync_block()
 
-    @helper
+    @nl.device_function
     def sort(row: Row, work: Work, count: i32, sorting: Sorting) -> Pointer[i64]:
         if count <= _FEW:
             sort_few(row, count)
         else:
             put_in_bins(row, count, sorting)
-            for at in span(thread_number(), count, THREADS):
+            for at in nl.span(nl.thread_index(), count, THREADS):
                 number = sorting_bin(sorting, _keys()[at])
                 end = _bins()[number + 1] if number < SORTING_BINS - 1 else count
                 _rank(_keys()[at], _bins()[number], end)
-        sync_block()
+        nl.sync_block()
         return _shortlist()
 
     return sort

@@ -5,31 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.cuda.collectives import (
-    cluster_size,
-    in_block,
-    meet_cluster,
-    running_count,
-    sync_cluster,
-)
-from numbakern.runtime.cuda.ptx import (
-    add_in_shared_if,
-    shared_address,
-    shared_array,
-    sync_block,
-    thread_number,
-)
-from numbakern.runtime.language import (
-    Pointer,
-    at_least,
-    f32,
-    fma,
-    helper,
-    i32,
-    i64,
-    u32,
-)
-from numbakern.runtime.unrolling import span, unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.cuda_strips import (
     HELD,
     WARPS,
@@ -47,42 +24,44 @@ from numbakern.sampling.passes import Budget
 from numbakern.sampling.rows import STRIP, Row, strips_of
 from numbakern.sampling.weighting import Weighting
 
-bins, _located = shared_array(i32, BINS), shared_array(i32, 3)
+bins, _located = nl.shared_array(i32, BINS), nl.shared_array(i32, 3)
 _OUTSIDE = -1
 
 
-@helper
+@nl.device_function
 def clear_bins() -> None:
-    bins()[thread_number()] = 0
-    sync_block()
+    bins()[nl.thread_index()] = 0
+    nl.sync_block()
 
 
-@helper
+@nl.device_function
 def _locate(in_bin: i32, wanted: i32) -> tuple[i32, i32, i32, i32]:
-    running, whole = running_count(in_bin, WARPS)
+    running, whole = nl.block_prefix_count(in_bin, WARPS)
     located = _located()
     if running - in_bin < wanted <= running:
-        located[0], located[1], located[2] = thread_number(), running - in_bin, running
-    sync_block()
+        located[0], located[1], located[2] = nl.thread_index(), running - in_bin, running
+    nl.sync_block()
     return whole, located[0], located[1], located[2]
 
 
-@helper
+@nl.device_function
 def locate_in_block(work: Work, wanted: i32) -> tuple[i32, i32, i32, i32]:
-    sync_block()
-    return _locate(bins()[thread_number()], wanted)
+    nl.sync_block()
+    return _locate(bins()[nl.thread_index()], wanted)
 
 
-@helper
+@nl.device_function
 def _locate_in_cluster(work: Work, wanted: i32) -> tuple[i32, i32, i32, i32]:
-    sync_cluster()
+    nl.sync_cluster()
     in_bin = i32(0)
-    for first in span(0, cluster_size(), 4):  # four reads at a time, since each is slow
-        for i in unroll(4):
-            theirs = in_block(bins(), min(i32(first + i), i32(cluster_size() - 1)))[thread_number()]
-            in_bin = i32(in_bin + theirs * (first + i < cluster_size()))
+    for first in nl.span(0, nl.cluster_size(), 4):  # four reads at a time, since each is slow
+        for i in nl.unroll(4):
+            theirs = nl.map_shared_rank(bins(), min(i32(first + i), i32(nl.cluster_size() - 1)))[
+                nl.thread_index()
+            ]
+            in_bin = i32(in_bin + theirs * (first + i < nl.cluster_size()))
     located = _locate(in_bin, wanted)
-    meet_cluster()  # no block may clear its bins, or leave, while another is reading them
+    nl.meet_cluster()  # no block may clear its bins, or leave, while another is reading them
     return located
 
 
@@ -95,27 +74,27 @@ def held_tally(
     """
     nothing, weight = weighting.nothing, weighting.weight
 
-    @helper
+    @nl.device_function
     def tally(
         row: Row, peak: f32, budget: Budget, window: Window, values: Pointer[f32], start: i32
     ) -> bool:
         # A run of tokens in one bin is added at once, since atomics on one address take turns.
         run_bin, run, nearest = i32(_OUTSIDE), i32(0), u32(0xFFFFFFFF)
         least = f32(0) if budget.scale > f32(0) else f32(1)
-        for held in unroll(count):
-            value, index = at_least(values[held], f32(nothing)), i32(start + offset_of(held))
+        for held in nl.unroll(count):
+            value, index = nl.at_least(values[held], f32(nothing)), i32(start + offset_of(held))
             distance, amount = distance_in(window, level_of(value), index), i32(1)
             number = bin_of(window, distance) if distance <= window.width else i32(_OUTSIDE)
             if weighs:
-                scaled = fma(weight(value, peak, row.sharpness), budget.scale, least)
+                scaled = nl.fma(weight(value, peak, row.sharpness), budget.scale, least)
                 amount = i32(dithered(scaled, index))
             is_same = number == run_bin
-            add_in_shared_if(
-                shared_address(bins() + run_bin), run, ~is_same & (run_bin != _OUTSIDE)
+            nl.add_in_shared_if(
+                nl.shared_address(bins() + run_bin), run, ~is_same & (run_bin != _OUTSIDE)
             )
             run_bin, run = number, i32(amount + (run if is_same else i32(0)))
             nearest = min(nearest, distance)
-        add_in_shared_if(shared_address(bins() + run_bin), run, run_bin != _OUTSIDE)
+        nl.add_in_shared_if(nl.shared_address(bins() + run_bin), run, run_bin != _OUTSIDE)
         return nearest <= window.width
 
     return tally
@@ -126,7 +105,7 @@ def exact_cutter(weighting: Weighting, dtype: np.dtype, weighs: bool) -> Callabl
     read_strip = strip_reader(weighting, dtype)
     tally_held = held_tally(weighting, HELD, held_offset, weighs)
 
-    @helper
+    @nl.device_function
     def tally(row: Row, work: Work, peak: f32, budget: Budget, window: Window) -> None:
         clear_bins()
         values, live = held_values(), u32(0)
@@ -141,7 +120,7 @@ def exact_cutter(weighting: Weighting, dtype: np.dtype, weighs: bool) -> Callabl
 
     narrow = narrower(weighting, tally, _locate_in_cluster)
 
-    @helper
+    @nl.device_function
     def exact_cut(row: Row, work: Work, peak: f32, low: i64, budget: Budget) -> tuple[i64, i32]:
         work.live_turns[0] = 0xFFFFFFFF
         return narrow(row, work, peak, low, budget, i32(0))

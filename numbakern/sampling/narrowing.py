@@ -3,17 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import (
-    Lanes,
-    f32,
-    fma,
-    helper,
-    i32,
-    i64,
-    leading_zeros,
-    to_float,
-    u32,
-)
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, f32, i32, i64, u32
 from numbakern.sampling.ordering import (
     INDEX_BITS,
     LAST_INDEX,
@@ -46,7 +37,7 @@ class Window(NamedTuple):
     shift: u32  # the other bins each have ``1 << shift`` distances
 
 
-@helper
+@nl.device_function
 def _window_over(row: Row, low: i64, high: i64) -> Window:
     top, first, width = level_in(high), i32(0), u32(level_in(high) - level_in(low))
     of_ties = width == 0
@@ -55,22 +46,22 @@ def _window_over(row: Row, low: i64, high: i64) -> Window:
         width = u32(max(min(index_of(low), i32(row.length - 1)) - first, 0))
     # The margin is for bin 0. The widest window, between the infinities, fits without it.
     roomy = u32(min(width, u32(0xF0000000)) + (width >> _BIN_BITS - 1) | BINS - 1)
-    return Window(low, top, of_ties, first, width, u32(32 - _BIN_BITS - leading_zeros(roomy)))
+    return Window(low, top, of_ties, first, width, u32(32 - _BIN_BITS - nl.leading_zeros(roomy)))
 
 
-@helper
+@nl.device_function
 def distance_in(window: Window, level: i32, index: i32) -> u32:
     """Arithmetic serves both kinds of window, where a choice would take longer on a GPU."""
     most, stride = (u32(1), u32(2 << INDEX_BITS)) if window.of_ties else (u32(0xFFFFFFFF), u32(1))
     return u32(min(u32(window.top - level), most) * stride + index * window.of_ties - window.first)
 
 
-@helper
+@nl.device_function
 def bin_of(window: Window, distance: u32) -> i32:
     return i32(u32(distance + (u32(1) << window.shift) - 1) >> window.shift)
 
 
-@helper
+@nl.device_function
 def _edges_of(window: Window, number: i32) -> tuple[i64, i64]:
     """The lowest and highest key of a bin."""
     near = u32(u32(number - 1 << window.shift) + 1) if number else u32(0)
@@ -82,10 +73,10 @@ def _edges_of(window: Window, number: i32) -> tuple[i64, i64]:
     return max(low, window.low), key_at_level(i32(window.top - near), 0)
 
 
-@helper
+@nl.device_function
 def dithered(scaled_weight: Lanes, index: Lanes) -> Lanes:
     """Plus a fraction by the index, so that cutting many equal weights to integers is unbiased."""
-    return fma(to_float(index * 40503 & 0xFFFF), f32(2.0**-16), scaled_weight)
+    return nl.fma(nl.to_float(index * 40503 & 0xFFFF), f32(2.0**-16), scaled_weight)
 
 
 def narrower(weighting: Weighting, tally: Callable[..., Any], locate: Callable[..., Any]) -> Any:
@@ -100,7 +91,7 @@ def narrower(weighting: Weighting, tally: Callable[..., Any], locate: Callable[.
     """
     weight = weighting.weight
 
-    @helper
+    @nl.device_function
     def narrow(
         row: Row, work: Any, peak: f32, low: i64, budget: Budget, slack: i32
     ) -> tuple[i64, i32]:

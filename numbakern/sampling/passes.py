@@ -7,7 +7,8 @@ On a GPU many threads call a pass together, and they all get its result.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import bits_to_float, f32, float_bits, helper, i32
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import f32, i32
 
 #: The result for a row with nothing to draw.
 NO_TOKEN = -1
@@ -36,10 +37,10 @@ class Budget(NamedTuple):
     scale: f32
 
 
-@helper
+@nl.device_function
 def share_of(mass: f32, top_p: f32) -> Budget:
     """The scale is a power of two, which is exact, and brings `mass` just below 2**30."""
-    scale = bits_to_float((2 * 127 + 29 - (float_bits(mass) >> 23)) << 23)
+    scale = nl.bits_to_float((2 * 127 + 29 - (nl.float_bits(mass) >> 23)) << 23)
     exact = top_p * mass * scale
     whole = i32(exact)
     return Budget(max(i32(whole + (f32(whole) < exact)), i32(1)), scale)

@@ -3,17 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import Pointer, atomic_add, atomic_or, f32, helper, i32, i64
-from numbakern.runtime.operands import (
-    Floats,
-    Integers,
-    Setting,
-    read_float,
-    read_integer,
-    read_setting,
-    write_float,
-)
-from numbakern.runtime.team import Team
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64
 
 #: A team has the marks of this many tokens in its own memory, which spares a table for each row.
 TILE = 4096
@@ -25,7 +16,7 @@ LONGEST_HISTORY = 2**31 // _GENERATED - 1
 class Ids(NamedTuple):
     """entries: [rows, width]. Those outside the vocabulary are padding."""
 
-    entries: Integers
+    entries: nl.Integers
     width: i64
 
 
@@ -34,18 +25,18 @@ class Penalties(NamedTuple):
     prompted: Ids
     biased: Ids
     biases: Pointer[f32]  # beside the ids of `biased`
-    repetition: Setting
-    frequency: Setting
-    presence: Setting
+    repetition: nl.Setting
+    frequency: nl.Setting
+    presence: nl.Setting
 
 
-def penalizer(team: Team) -> Callable[..., Any]:
+def penalizer(team: nl.ThreadGroup) -> Callable[..., Any]:
     """Make ``penalize(logits, vocabulary, penalties, task)``. A task owns a tile of one row."""
-    member, team_size, sync = team.member, team.size, team.sync
+    member, team_size, sync = team.rank, team.size, team.sync
     tile_marks, tile_biases = team.memory(i32, TILE), team.memory(f32, TILE)
 
-    @helper
-    def penalize(logits: Floats, vocabulary: i32, penalties: Penalties, task: i64) -> None:
+    @nl.device_function
+    def penalize(logits: nl.Floats, vocabulary: i32, penalties: Penalties, task: i64) -> None:
         number, tile = divmod(task, (vocabulary + TILE - 1) // TILE)
         start, size = tile * TILE, min(vocabulary - tile * TILE, TILE)
         marks, biases = tile_marks(), tile_biases()
@@ -54,30 +45,30 @@ def penalizer(team: Team) -> Callable[..., Any]:
         sync()
         for kind, ids in enumerate((penalties.generated, penalties.prompted)):
             for at in range(number * ids.width + member(), (number + 1) * ids.width, team_size):
-                place = read_integer(ids.entries, at) - start
+                place = nl.read_integer(ids.entries, at) - start
                 if 0 <= place < size and kind == 0:
-                    atomic_add(marks + place, _GENERATED)
+                    nl.atomic_add(marks + place, _GENERATED)
                 elif 0 <= place < size:
-                    atomic_or(marks + place, _PROMPTED)
+                    nl.atomic_or(marks + place, _PROMPTED)
         ids = penalties.biased
         for at in range(number * ids.width, (number + 1) * ids.width):
-            place = read_integer(ids.entries, at) - start
+            place = nl.read_integer(ids.entries, at) - start
             if 0 <= place < size and place % team_size == member():  # so repeats add up in order
-                atomic_or(marks + place, _BIASED)
+                nl.atomic_or(marks + place, _BIASED)
                 biases[place] += penalties.biases[at]
         sync()
-        repetition = read_setting(penalties.repetition, number)
-        frequency = read_setting(penalties.frequency, number)
-        presence = read_setting(penalties.presence, number)
+        repetition = nl.read_setting(penalties.repetition, number)
+        frequency = nl.read_setting(penalties.frequency, number)
+        presence = nl.read_setting(penalties.presence, number)
         for place in range(member(), size, team_size):
             mark = marks[place]
             if mark:
                 at = number * vocabulary + start + place
-                value = read_float(logits, at) + biases[place]
+                value = nl.read_float(logits, at) + biases[place]
                 if mark != _BIASED and repetition > f32(0):
                     value = value / repetition if value > f32(0) else value * repetition
                 if mark >= _GENERATED:
                     value -= frequency * f32(mark // _GENERATED) + presence
-                write_float(logits, at, value)
+                nl.write_float(logits, at, value)
 
     return penalize

@@ -1,18 +1,18 @@
 """Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011)."""
 
-from numbakern.runtime.language import at_least, f32, helper, i64, to_float, u32, u64
-from numbakern.runtime.unrolling import unroll
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import f32, i64, u32, u64
 
 #: One uniform for each level of a draw.
 Uniforms = tuple[f32, f32, f32, f32]
 
 
-@helper
+@nl.device_function
 def philox(seed: i64, offset: i64, lane: i64, draw: i64) -> tuple[u32, u32, u32, u32]:
     """Four random words. The key is `seed`; the counter is `offset`, then `lane` and `draw`."""
     key0, key1 = u32(seed), u32(seed >> 32)
     c0, c1, c2, c3 = u32(offset), u32(offset >> 32), u32(lane), u32(draw)
-    for _ in unroll(10):
+    for _ in nl.unroll(10):
         first, second = u64(c0) * u64(0xD2511F53), u64(c2) * u64(0xCD9E8D57)
         high0, high1 = u32(first >> u64(32)), u32(second >> u64(32))
         c0, c1, c2, c3 = u32(high1 ^ c1 ^ key0), u32(second), u32(high0 ^ c3 ^ key1), u32(first)
@@ -20,13 +20,13 @@ def philox(seed: i64, offset: i64, lane: i64, draw: i64) -> tuple[u32, u32, u32,
     return c0, c1, c2, c3
 
 
-@helper
+@nl.device_function
 def _uniform(word: u32) -> f32:
     """Never 0, which would pick a first entry however little it weighs."""
-    return at_least(to_float(word >> 8) * f32(2.0**-24), f32(2.0**-25))
+    return nl.at_least(nl.to_float(word >> 8) * f32(2.0**-24), f32(2.0**-25))
 
 
-@helper
+@nl.device_function
 def uniforms(seed: i64, offset: i64, lane: i64, draw: i64) -> Uniforms:
     """Four 24-bit uniforms in (0, 1)."""
     a, b, c, d = philox(seed, offset, lane, draw)

@@ -6,19 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    at_least,
-    at_most,
-    cast,
-    f32,
-    helper,
-    i32,
-    i64,
-    u8,
-)
-from numbakern.runtime.operands import Integers, Setting, read_index, read_integer, read_setting
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
 from numbakern.sampling.passes import NO_TOKEN
 from numbakern.sampling.philox import Uniforms, uniforms
 from numbakern.sampling.rows import Batch, Row, row_finder
@@ -31,19 +20,19 @@ LOG2_E = math.log2(math.e)
 class Filters(NamedTuple):
     """Each has an entry for each row."""
 
-    temperature: Setting
-    top_k: Integers
-    top_p: Setting
-    min_p: Setting
+    temperature: nl.Setting
+    top_k: nl.Integers
+    top_p: nl.Setting
+    min_p: nl.Setting
     joint: i32  # whether top-p measures the whole row, and not what top-k keeps
 
 
 class Draws(NamedTuple):
     """Each has an entry for each output. Without `rows`, output i is drawn from row i."""
 
-    rows: Integers
-    seed: Integers
-    offset: Integers
+    rows: nl.Integers
+    seed: nl.Integers
+    offset: nl.Integers
 
 
 class Tokens(NamedTuple):
@@ -55,42 +44,42 @@ class Tokens(NamedTuple):
     missing: i32  # the id for a row with nothing to draw
 
 
-@helper
+@nl.device_function
 def write_token(tokens: Tokens, output: i64, token: i32) -> None:
-    if address_of(tokens.valid):
+    if nl.address_of(tokens.valid):
         tokens.valid[output] = token != NO_TOKEN
     if tokens.wide:
-        cast(tokens.ids, i64)[output] = tokens.missing if token == NO_TOKEN else token
+        nl.cast(tokens.ids, i64)[output] = tokens.missing if token == NO_TOKEN else token
     else:
-        cast(tokens.ids, i32)[output] = tokens.missing if token == NO_TOKEN else token
+        nl.cast(tokens.ids, i32)[output] = tokens.missing if token == NO_TOKEN else token
 
 
-@helper
+@nl.device_function
 def uniforms_for(draws: Draws, output: i64, number: i64) -> Uniforms:
     """A seed that several outputs share is told apart by the output's place. Its own is not."""
-    seed, offset = read_integer(draws.seed, output), read_integer(draws.offset, output)
+    seed, offset = nl.read_integer(draws.seed, output), nl.read_integer(draws.offset, output)
     return uniforms(seed, offset, 0 if draws.seed.step else output, number)
 
 
-@helper
+@nl.device_function
 def sharpness_of(temperature: f32) -> f32:
     """Infinite for a greedy row, in which only tokens at the peak weigh anything."""
     if not temperature >= f32(_GREEDY_BELOW):
         return f32(math.inf)
-    return at_least(f32(LOG2_E) / temperature, f32(1e-37))
+    return nl.at_least(f32(LOG2_E) / temperature, f32(1e-37))
 
 
-@helper
+@nl.device_function
 def first_in_row() -> Uniforms:
     """The uniforms that draw a greedy row's first token with weight."""
     return f32(0), f32(0), f32(0), f32(0)
 
 
-@helper
+@nl.device_function
 def limits_of(filters: Filters, number: i64, length: i32) -> tuple[i32, f32]:
     """A row's top-k, which is 0 when off, and its top-p, which is 1 when off."""
-    top_p = at_most(read_setting(filters.top_p, number), f32(1))
-    k = read_integer(filters.top_k, number)
+    top_p = nl.at_most(nl.read_setting(filters.top_p, number), f32(1))
+    k = nl.read_integer(filters.top_k, number)
     if top_p <= f32(0):
         k, top_p = 1, f32(1)
     return i32(k if 0 < k < length else 0), top_p
@@ -107,26 +96,28 @@ class Plan(NamedTuple):
     first_uniforms: Uniforms
 
 
-@helper
+@nl.device_function
 def reads_arrays(filters: Filters, draws: Draws) -> bool:
     """Whether making a plan touches memory."""
     temperature, top_k, top_p, min_p, _ = filters
-    addresses = address_of(temperature.data) | address_of(top_k.data) | address_of(top_p.data)
-    addresses |= address_of(min_p.data) | address_of(draws.rows.data)
-    return addresses | address_of(draws.seed.data) | address_of(draws.offset.data) != 0
+    addresses = (
+        nl.address_of(temperature.data) | nl.address_of(top_k.data) | nl.address_of(top_p.data)
+    )
+    addresses |= nl.address_of(min_p.data) | nl.address_of(draws.rows.data)
+    return addresses | nl.address_of(draws.seed.data) | nl.address_of(draws.offset.data) != 0
 
 
 def planner(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     """Make ``make_plan(batch, filters, draws, output)``."""
     row_at, has_temperature = row_finder(dtype), weighting is LOGITS
 
-    @helper
+    @nl.device_function
     def make_plan(batch: Batch, filters: Filters, draws: Draws, output: i64) -> Plan:
-        wanted = read_index(draws.rows, output)
+        wanted = nl.read_index(draws.rows, output)
         number = wanted if 0 <= wanted < batch.rows else 0
         k, top_p = limits_of(filters, number, batch.length)
-        min_p = at_most(at_least(read_setting(filters.min_p, number), f32(0)), f32(1))
-        sharpness = sharpness_of(read_setting(filters.temperature, number))
+        min_p = nl.at_most(nl.at_least(nl.read_setting(filters.min_p, number), f32(0)), f32(1))
+        sharpness = sharpness_of(nl.read_setting(filters.temperature, number))
         first_uniforms = uniforms_for(draws, output, 0)
         if has_temperature and (k == 1 or sharpness == f32(math.inf)):
             k, top_p, min_p = i32(0), f32(1), f32(0)

@@ -5,18 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.language import (
-    Pointer,
-    address_of,
-    atomic_add,
-    cast,
-    f32,
-    helper,
-    i32,
-    i64,
-    u8,
-)
-from numbakern.runtime.team import Team
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
 from numbakern.sampling.ordering import index_of, key_of
 from numbakern.sampling.passes import CLASS_PEAKS, EVERYONE, SKIPPING, Budget, Passes
 from numbakern.sampling.rows import Batch, Row, row_finder, storage, token_reader
@@ -24,11 +14,11 @@ from numbakern.sampling.shortlist import LONGEST_SHORTLIST
 from numbakern.sampling.weighting import LOGITS
 
 
-def _sorter(team: Team) -> Callable[..., Any]:
+def _sorter(team: nl.ThreadGroup) -> Callable[..., Any]:
     """Make ``sort(keys, count)``, descending. Batcher's bitonic network needs no memory."""
-    member, team_size, sync = team.member, team.size, team.sync
+    member, team_size, sync = team.rank, team.size, team.sync
 
-    @helper
+    @nl.device_function
     def sort(keys: Pointer[i64], count: i32) -> None:
         run = 1
         while run < count:
@@ -48,18 +38,18 @@ def _sorter(team: Team) -> Callable[..., Any]:
     return sort
 
 
-def ranker(dtype: np.dtype, passes: Passes, team: Team) -> Callable[..., Any]:
+def ranker(dtype: np.dtype, passes: Passes, team: nl.ThreadGroup) -> Callable[..., Any]:
     """Make ``rank(batch, number, work, k, values, indices)``, whose outputs are [rows, k].
 
     `values` may be null. Beyond a shortlist's length, one team must have the row to itself.
     """
     survey, shortlist, exact_cut = passes.survey, passes.shortlist, passes.exact_cut
     row_at, read_token = row_finder(dtype), token_reader(LOGITS, dtype)
-    member, team_size, sync = team.member, team.size, team.sync
+    member, team_size, sync = team.rank, team.size, team.sync
     counter, sort, stored = team.memory(i32, 1), _sorter(team), storage(dtype)[0]
     nothing, leads = LOGITS.nothing, passes.leads
 
-    @helper
+    @nl.device_function
     def list_kept(row: Row, cut: i64, keys: Pointer[i64], k: i32) -> None:
         count = counter()
         if member() == 0:
@@ -68,12 +58,12 @@ def ranker(dtype: np.dtype, passes: Passes, team: Team) -> Callable[..., Any]:
         for index in range(member(), row.length, team_size):
             key = key_of(read_token(row, i32(index)), index)
             if key >= cut:
-                position = atomic_add(count, 1)
+                position = nl.atomic_add(count, 1)
                 if position < k:
                     keys[position] = key
         sync()
 
-    @helper
+    @nl.device_function
     def rank(
         batch: Batch, number: i64, work: Any, k: i32, values: Pointer[u8], indices: Pointer[i64]
     ) -> None:
@@ -90,7 +80,7 @@ def ranker(dtype: np.dtype, passes: Passes, team: Team) -> Callable[..., Any]:
             sort(keys, k)
         for at in range(member(), k, team_size):
             indices[at] = index = min(index_of(keys[at]), row.length - 1)
-            if address_of(values):
-                cast(values, stored)[number * k + at] = cast(row.values, stored)[index]
+            if nl.address_of(values):
+                nl.cast(values, stored)[number * k + at] = nl.cast(row.values, stored)[index]
 
     return rank

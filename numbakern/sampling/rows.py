@@ -11,24 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import BFLOAT16, FLOAT16
-from numbakern.runtime.language import (
-    Lanes,
-    Pointer,
-    address_of,
-    at_least,
-    cast,
-    f32,
-    half_to_float,
-    helper,
-    i32,
-    i64,
-    u8,
-    u16,
-    u32,
-    word_to_float,
-)
-from numbakern.runtime.unrolling import span
+from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64, u8, u16, u32
 from numbakern.sampling.weighting import Weighting
 
 MOST_SEGMENTS = 256
@@ -42,8 +27,8 @@ CLASSES = 32
 @functools.lru_cache(maxsize=64)
 def divide(vocabulary: int) -> tuple[int, int]:
     """The segments in a row, and the strips in a segment."""
-    strips = -(-vocabulary // (MOST_SEGMENTS * STRIP))
-    return -(-vocabulary // (strips * STRIP)), strips
+    strips = nl.ceil_div(vocabulary, MOST_SEGMENTS * STRIP)
+    return nl.ceil_div(vocabulary, strips * STRIP), strips
 
 
 class Batch(NamedTuple):
@@ -74,46 +59,46 @@ def row_finder(dtype: np.dtype) -> Callable[..., Any]:
     """Make ``row_at(batch, number, sharpness)``. A number out of range gives a row of length 0."""
     value_bytes = dtype.itemsize
 
-    @helper
+    @nl.device_function
     def row_at(batch: Batch, number: i64, sharpness: f32) -> Row:
         length = batch.length if 0 <= number < batch.rows else i32(0)
         values = batch.values + number * batch.vocabulary * value_bytes
         allowed = batch.allowed + number * batch.mask_words
-        return Row(values, cast(0, u8), allowed, length, batch.segments, batch.strips, sharpness)
+        return Row(values, nl.cast(0, u8), allowed, length, batch.segments, batch.strips, sharpness)
 
     return row_at
 
 
-@helper
+@nl.device_function
 def less(row: Row, subtracted: Pointer[u8]) -> Row:
     return Row(row.values, subtracted, *row[2:])
 
 
-@helper
+@nl.device_function
 def strips_of(row: Row, segment: i32) -> Iterable[i32]:
-    return span(segment * row.strips, (segment + 1) * row.strips, 1)
+    return nl.span(segment * row.strips, (segment + 1) * row.strips, 1)
 
 
-@helper
+@nl.device_function
 def segment_start(row: Row, segment: i32) -> i32:
     return i32(segment * row.strips * STRIP)
 
 
-@helper
+@nl.device_function
 def segment_last(row: Row, segment: i32) -> i32:
     """The index of a segment's last token."""
     return i32(min(segment_start(row, segment + 1), row.length) - 1)
 
 
-@helper
+@nl.device_function
 def _bfloat16_to_float(bits: Lanes) -> Lanes:
-    return word_to_float(bits << 16)
+    return nl.word_to_float(bits << 16)
 
 
 def storage(dtype: np.dtype) -> tuple[Any, Callable[..., Any]]:
     """The integer type that holds a value of `dtype`, and the function that widens it."""
-    narrow = {FLOAT16: (u16, half_to_float), BFLOAT16: (u16, _bfloat16_to_float)}
-    return narrow.get(dtype, (u32, word_to_float))
+    narrow = {FLOAT16: (u16, nl.half_to_float), BFLOAT16: (u16, _bfloat16_to_float)}
+    return narrow.get(dtype, (u32, nl.word_to_float))
 
 
 @functools.cache
@@ -121,15 +106,15 @@ def token_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     """Make ``read_token(row, index)``, which gives `nothing` for a token that cannot be drawn."""
     (stored, widen), nothing, subtracts = storage(dtype), weighting.nothing, weighting.subtracts
 
-    @helper
+    @nl.device_function
     def read_token(row: Row, index: i32) -> f32:
         if index >= row.length:
             return f32(nothing)
-        value = widen(cast(row.values, stored)[index])
-        if subtracts and address_of(row.subtracted):
-            value -= at_least(widen(cast(row.subtracted, stored)[index]), f32(0))
-        if address_of(row.allowed) and row.allowed[index >> 5] >> (index & 31) & 1 == 0:
+        value = widen(nl.cast(row.values, stored)[index])
+        if subtracts and nl.address_of(row.subtracted):
+            value -= nl.at_least(widen(nl.cast(row.subtracted, stored)[index]), f32(0))
+        if nl.address_of(row.allowed) and row.allowed[index >> 5] >> (index & 31) & 1 == 0:
             return f32(nothing)
-        return at_least(value, f32(nothing))
+        return nl.at_least(value, f32(nothing))
 
     return read_token

@@ -10,8 +10,8 @@ shrinks to the tokens ahead of them.
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.runtime.language import at_most, f32, helper, i32, i64
-from numbakern.runtime.unrolling import span
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import f32, i32, i64
 from numbakern.sampling.ordering import cut_above, index_of
 from numbakern.sampling.passes import (
     CLASS_PEAKS,
@@ -32,11 +32,11 @@ from numbakern.sampling.weighting import Weighting
 _MOST_ATTEMPTS = 100
 
 
-@helper
+@nl.device_function
 def _candidates_for(top_p: f32) -> i32:
     """Enough that about one attempt in a hundred fails. Other filters keep an unknown share."""
     if top_p < f32(1):
-        return i32(at_most(f32(4.5) / top_p - f32(2), f32(MOST_CANDIDATES)))
+        return i32(nl.at_most(f32(4.5) / top_p - f32(2), f32(MOST_CANDIDATES)))
     return i32(16)
 
 
@@ -47,7 +47,7 @@ def token_chooser(weighting: Weighting, passes: Passes) -> Callable[..., Any]:
     shortlist, pick_listed = passes.shortlist, passes.pick_listed
     nothing, min_p_floor = weighting.nothing, weighting.min_p_floor
 
-    @helper
+    @nl.device_function
     def choose_token(plan: Plan, work: Any, draws: Draws, output: i64) -> i32:
         row, k, top_p, min_p, joint, first_uniforms = plan
         needs, cut = MASSES, cut_above(f32(nothing))
@@ -72,7 +72,7 @@ def token_chooser(weighting: Weighting, passes: Passes) -> Callable[..., Any]:
                 cut = exact_cut(row, work, peak, cut, budget)[0]
                 weigh(row, work, peak, cut)
             budget = share_of(whole if joint else mass(row, work), top_p)
-        for first in span(0, _MOST_ATTEMPTS * MOST_CANDIDATES, MOST_CANDIDATES):
+        for first in nl.span(0, _MOST_ATTEMPTS * MOST_CANDIDATES, MOST_CANDIDATES):
             numbers = i32(first), i32(first + _candidates_for(top_p))
             token, cut = attempt(row, work, peak, cut, floor, budget, draws, output, numbers)
             if token != NO_TOKEN:

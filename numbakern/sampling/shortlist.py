@@ -6,7 +6,8 @@ If the peaks of k groups of tokens reach a value, so do k tokens, and for a smal
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.runtime.language import Pointer, f32, helper, i32, i64, leading_zeros, u32
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.narrowing import narrower
 from numbakern.sampling.ordering import cut_above, cut_at
 from numbakern.sampling.passes import Budget
@@ -47,18 +48,18 @@ class Sorting(NamedTuple):
     shift: i32
 
 
-@helper
+@nl.device_function
 def _sorting_over(low: i64, peak: f32) -> Sorting:
     top, last_bin = cut_above(peak) - 1, i64(SORTING_BINS - 1)
-    return Sorting(top, i32(leading_zeros(last_bin) - leading_zeros(top - low | last_bin)))
+    return Sorting(top, i32(nl.leading_zeros(last_bin) - nl.leading_zeros(top - low | last_bin)))
 
 
-@helper
+@nl.device_function
 def sorting_bin(sorting: Sorting, key: i64) -> i32:
     return i32(min(u32(sorting.top - key >> sorting.shift), u32(SORTING_BINS - 1)))
 
 
-@helper
+@nl.device_function
 def pick_of_four(a: f32, b: f32, c: f32, d: f32, uniform: f32) -> i32:
     """A list is drawn from four tokens at a time, and then among them. The choice has weight."""
     target, chosen = uniform * (a + b + c + d), i32(0)
@@ -80,7 +81,7 @@ def shortlister(weighting: Weighting, listing: Listing) -> Callable[..., Any]:
     narrow_groups = narrower(weighting, tally_groups, locate)
     narrow_tokens = narrower(weighting, tally_tokens, locate)
 
-    @helper
+    @nl.device_function
     def shortlist(row: Row, work: Any, peak: f32, low: i64, k: i32) -> tuple[Pointer[i64], i32]:
         budget, slack = Budget(k, f32(0)), i32(16 + (k >> 2))
         lowest = cut_at(lowest_peak(row, work, k))

@@ -9,19 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.runtime.language import Pointer, cast, f32, helper, i32, i64, u8
-from numbakern.runtime.operands import Integers, read_integer
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
 from numbakern.sampling.ordering import cut_above, index_of
 from numbakern.sampling.passes import EVERYONE, MASSES, NO_TOKEN, Passes
 from numbakern.sampling.plan import Draws, uniforms_for
 from numbakern.sampling.rows import Batch, less, row_finder, token_reader
 from numbakern.sampling.weighting import PROBABILITIES
 
+#: The samplers number their draws from 0. A draft that shared the verifier's uniforms, as it would
+#: with the same seed and offset, would bias the result.
+_OWN_DRAWS = 1 << 31
+
 
 class Chains(NamedTuple):
     drafts: Batch  # [chains * length] rows
     targets: Batch  # [chains * (length + 1)] rows
-    ids: Integers  # [chains, length]
+    ids: nl.Integers  # [chains, length]
     length: i64
 
 
@@ -39,24 +43,24 @@ def verifier(dtype: np.dtype, passes: Passes) -> Callable[..., Any]:
     survey, draw = passes.survey, passes.draw
     row_at, read_token = row_finder(dtype), token_reader(PROBABILITIES, dtype)
 
-    @helper
+    @nl.device_function
     def judge(chains: Chains, number: i64, draws: Draws) -> tuple[i64, i64, bool]:
         """The tokens before the first to fail, all those that pass, and whether one failed."""
         emitted, accepted, has_failed = 0, 0, False
         for step in range(chains.length):
             at = number * chains.length + step
-            token = read_integer(chains.ids, at)
+            token = nl.read_integer(chains.ids, at)
             if not 0 <= token < chains.targets.length:
                 break
             draft = read_token(row_at(chains.drafts, at, f32(1)), i32(token))
             target = read_token(row_at(chains.targets, at + number, f32(1)), i32(token))
-            if uniforms_for(draws, number, step + 1)[0] * draft < target:
+            if uniforms_for(draws, number, _OWN_DRAWS + step + 1)[0] * draft < target:
                 emitted, accepted = emitted + (not has_failed), accepted + 1
             else:
                 has_failed = True
         return emitted, accepted, has_failed
 
-    @helper
+    @nl.device_function
     def verify(
         chains: Chains, number: i64, work: Any, draws: Draws, verdicts: Verdicts, writes: bool
     ) -> None:
@@ -65,19 +69,19 @@ def verifier(dtype: np.dtype, passes: Passes) -> Callable[..., Any]:
         target = row_at(chains.targets, first + number + emitted, f32(1))
         draft, token = row_at(chains.drafts, first + emitted, f32(1)), i32(NO_TOKEN)
         while True:
-            row = less(target, draft.values if subtracts else cast(0, u8))
+            row = less(target, draft.values if subtracts else nl.cast(0, u8))
             peak = survey(row, work, i32(MASSES | EVERYONE))
             if peak > f32(0) or not subtracts:
                 break
             subtracts = False
         if peak > f32(0):
-            uniforms = uniforms_for(draws, number, 0)
+            uniforms = uniforms_for(draws, number, _OWN_DRAWS)
             token = index_of(draw(row, work, peak, cut_above(f32(0)), uniforms))
         if writes:
             tokens = verdicts.tokens + (first + number)
             for step in range(chains.length + 1):
                 tokens[step] = (
-                    read_integer(chains.ids, first + step) if step < emitted else NO_TOKEN
+                    nl.read_integer(chains.ids, first + step) if step < emitted else NO_TOKEN
                 )
             tokens[emitted] = token
             verdicts.accepted[number] += accepted

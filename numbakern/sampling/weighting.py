@@ -9,16 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from numbakern.runtime.language import (
-    Lanes,
-    at_most,
-    bits_to_float,
-    exp2,
-    f32,
-    float_bits,
-    helper,
-    i32,
-)
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Lanes, f32, i32
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,49 +31,51 @@ class Weighting:
         return self.name
 
 
-@helper
+@nl.device_function
 def _logit_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
     """`sharpness` is log2(e) over the temperature, and infinite for a greedy row.
 
     The product is NaN only at the peak itself, when that or `sharpness` is infinite. Taking NaN
     as 0 gives those tokens weight 1, and all others get 0.
     """
-    return exp2(at_most((value - peak) * sharpness, f32(0)))
+    return nl.exp2(nl.at_most((value - peak) * sharpness, f32(0)))
 
 
-@helper
+@nl.device_function
 def _logit_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
-    return at_most(peak + f32(math.log2(min_p)) / sharpness, peak)
+    return nl.at_most(peak + f32(math.log2(min_p)) / sharpness, peak)
 
 
-_EXPONENT, _TWO_TO_MINUS_127 = 0x7F800000, 0x00400000
+#: The bits of floats. None is subnormal, since the caller's thread may flush those to zero.
+_EXPONENT, _TWO_TO_MINUS_126, _TWO_TO_126 = 0x7F800000, 0x00800000, 0x7E800000
 
 
-@helper
+@nl.device_function
 def _octave(peak: f32) -> f32:
-    """The power of two at or below a peak, but no less than can be inverted."""
-    return bits_to_float(max(i32(float_bits(peak) & _EXPONENT), i32(_TWO_TO_MINUS_127)))
+    """The power of two at or below a peak, within the range that can be inverted."""
+    bits = max(i32(nl.float_bits(peak) & _EXPONENT), i32(_TWO_TO_MINUS_126))
+    return nl.bits_to_float(bits if bits == _EXPONENT else min(bits, i32(_TWO_TO_126)))
 
 
-@helper
+@nl.device_function
 def probability_scale(peak: f32) -> f32:
     """The inverse of the peak's octave. It scales exactly, and keeps any row's sum in float32."""
-    bits = i32(0x7F000000 - (float_bits(peak) & _EXPONENT))
-    return bits_to_float(max(bits, i32(_TWO_TO_MINUS_127))) if bits >= 0 else f32(0)
+    bits = i32(0x7F000000 - nl.float_bits(_octave(peak)))
+    return nl.bits_to_float(bits) if bits > 0 else f32(0)
 
 
-@helper
+@nl.device_function
 def _probability_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
     """An infinite peak scales by 0. Only infinite values, which then give NaN, have weight."""
-    return at_most(value * probability_scale(peak), f32(4))
+    return nl.at_most(value * probability_scale(peak), f32(4))
 
 
-@helper
+@nl.device_function
 def _probability_rescale(old_peak: f32, new_peak: f32, sharpness: f32) -> f32:
-    return at_most(_octave(old_peak) * probability_scale(new_peak), f32(1))
+    return nl.at_most(_octave(old_peak) * probability_scale(new_peak), f32(1))
 
 
-@helper
+@nl.device_function
 def _probability_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
     return min_p * peak
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.runtime.dispatch import place_named
+from numbakern.runtime.host.dispatch import context_on
 from tests.api.calls import call_named, converted
 from tests.devices import resident_bytes
 from tests.sanitized import unless_sanitized
@@ -24,7 +24,7 @@ def memory_in_use(device):
 
         device.xp.cuda.Device().synchronize()
         reserved = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        _, scratch = cu.cuMemPoolGetAttribute(place_named("cuda").gpu.pool, reserved)
+        _, scratch = cu.cuMemPoolGetAttribute(context_on("cuda").gpu.pool, reserved)
         on_gpu = int(scratch) + device.xp.get_default_memory_pool().total_bytes()
     return np.array([resident_bytes(), on_gpu, sys.getallocatedblocks()])
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import tqdm
 
-from numbakern.runtime import progress
+from numbakern.runtime.host import progress
 
 
 @pytest.fixture

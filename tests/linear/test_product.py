@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import numbakern as nk
 from numbakern.linear import api
-from numbakern.runtime.cpu.features import VNNI
+from numbakern.runtime import lang as nl
 from tests.linear import reference
 from tests.linear.reference import QTYPES, QUANTIZED, random_weights, relative_error
 from tests.runtime.subprocesses import run_python
@@ -69,7 +69,7 @@ def test_extreme_blocks_neither_saturate_nor_overflow(
     check_product(device, data, qtype, x, precise, terms_add_up=True)
 
 
-@pytest.mark.skipif(not VNNI, reason="only AVX-512 hides the AVX2 form from the other tests")
+@pytest.mark.skipif(not nl.VNNI, reason="only AVX-512 hides the AVX2 form from the other tests")
 def test_the_avx2_form_too():
     chosen = "cpu and False and (any_shape or extreme_blocks)"
     assert " passed" in run_python("-m", "pytest", __file__, "-k", chosen, NUMBAKERN_SIMD="avx2")

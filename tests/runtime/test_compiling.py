@@ -7,10 +7,10 @@ import pytest
 from numba.core.compiler_machinery import PassManager
 from numba.core.postproc import PostProcessor
 from numba.core.types.functions import BaseFunction
-
-from numbakern.cache.cuda_find import begin_call
 from numbakern.runtime.compiling import compiling
 from numbakern.runtime.lean_pipeline import IDLE_PASSES, lean_pipeline
+
+from numbakern.cache.cuda_find import begin_call
 
 
 @pytest.fixture

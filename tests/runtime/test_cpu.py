@@ -7,29 +7,30 @@ import threading
 import numba
 import numpy as np
 import pytest
+from numbakern.runtime.cpu import features, threads
 
 import numbakern as nk
-from numbakern.runtime.cpu import features, threads
-from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.language import Pointer, atomic_add, exp2, f32, i64
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.lang import Pointer, f32, i64
 from tests.runtime.subprocesses import run_code
 
 LONG = 1e9
 
 
-@CpuKernel
+@jit.CpuKernel
 def meet(task: i64, arrived: Pointer[i64], saw_another: Pointer[i64]):
     """Waits, for some seconds at most, until someone else has arrived too."""
-    atomic_add(arrived, 1)
+    nl.atomic_add(arrived, 1)
     for _ in range(2_000_000_000):
-        if atomic_add(arrived, 0) > 1:
+        if nl.atomic_add(arrived, 0) > 1:
             saw_another[task] = 1
             return
 
 
-@CpuKernel
+@jit.CpuKernel
 def powers(task: i64, values: Pointer[f32]):
-    values[task] = exp2(values[task])
+    values[task] = nl.exp2(values[task])
 
 
 @pytest.mark.skipif(nk.get_num_threads() < 2, reason="needs two threads")

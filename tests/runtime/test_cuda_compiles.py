@@ -3,15 +3,15 @@
 import re
 
 import pytest
+from numbakern.runtime.cuda import compiler
 
 from numbakern.inventory import every_kernel
-from numbakern.runtime.cuda import compiler
-from numbakern.runtime.cuda.kernel import CudaKernel
+from numbakern.runtime import jit
 from tests.runtime.subprocesses import run_code
 
 pytestmark = pytest.mark.compiles_cuda
 
-KERNELS = every_kernel(CudaKernel)
+KERNELS = every_kernel(jit.CudaKernel)
 
 
 def test_every_family_has_kernels():

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from numbakern.runtime.cpu.kernel import CpuKernel
-from numbakern.runtime.language import Pointer, i64, u32
+from numbakern.runtime import jit
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.lang import Pointer, i64, u32
 from numbakern.sampling.philox import philox
 
 
-@CpuKernel
+@jit.CpuKernel
 def run_philox(task: i64, given: Pointer[i64], words: Pointer[u32]):
     words[0], words[1], words[2], words[3] = philox(given[0], given[1], given[2], given[3])
 
@@ -24,5 +25,6 @@ def run_philox(task: i64, given: Pointer[i64], words: Pointer[u32]):
 )
 def test_known_answers(seed_offset_lane_draw, expected):
     words = np.zeros(4, np.uint32)
-    run_philox.launch(1, 0, np.array(seed_offset_lane_draw, np.uint64), words)
+    with CpuContext() as context:
+        context.launch(run_philox, 1, 0, np.array(seed_offset_lane_draw, np.uint64), words)
     assert " ".join(f"{word:08x}" for word in words) == expected

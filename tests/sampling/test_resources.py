@@ -86,7 +86,7 @@ def test_scratch_is_under_a_tenth_of_the_input(device, name, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     else:
-        monkeypatch.setattr("numbakern.runtime.cuda.place.CudaPlace.scratch", None)
+        monkeypatch.setattr("numbakern.runtime.host.context.Context.scratch", None)
         pool = device.xp.cuda.MemoryPool()
         with device.xp.cuda.using_allocator(pool.malloc):
             results = results_of(name, arguments)

@@ -1,1 +1,0 @@
-"""The CPU back end: compilation, the thread policy and the SIMD layer."""

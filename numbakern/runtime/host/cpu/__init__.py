@@ -1,0 +1,1 @@
+"""Calls that run on the CPU, and the threads that they share."""

@@ -1,0 +1,1 @@
+"""Calls that run on a GPU. Only this folder imports the CUDA driver and CuPy."""

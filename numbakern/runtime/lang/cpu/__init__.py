@@ -1,0 +1,1 @@
+"""SIMD vectors, and what else only the CPU has."""

@@ -1,0 +1,1 @@
+"""PTX instructions, and what warps, blocks and clusters do together."""
