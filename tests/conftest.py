@@ -16,6 +16,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("numbakern")
 hypothesis.settings.register_profile("brief", hypothesis.settings.default, max_examples=3)
+# For long runs: ``pytest --hypothesis-profile=fresh`` draws other examples every time.
+hypothesis.settings.register_profile(
+    "fresh", hypothesis.settings.default, derandomize=False, max_examples=400, print_blob=True
+)
 
 
 @pytest.fixture(scope="session")

@@ -72,6 +72,8 @@ def p_value(tokens, chances, cells=64):
     """
     if tokens.min() < 0 or not chances[tokens].all():
         return 0.0
+    # Cells that are all too small would be pooled into one, and then any tokens would pass.
+    cells = min(cells, max(len(tokens) // 40, 2))
     counts, results = np.bincount(tokens, minlength=len(chances)), [1.0]
     for order in (np.arange(len(chances)), np.argsort(-chances, kind="stable")):
         cell = np.minimum((chances[order].cumsum() - chances[order] / 2) * cells, cells - 1).astype(
