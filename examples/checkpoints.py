@@ -53,18 +53,26 @@ def _frequencies(base: float, head_size: int) -> np.ndarray:
     return base ** (-np.arange(0, head_size, 2) / head_size)
 
 
+def _linear_factor(given: dict[str, Any]) -> float:
+    """What a GGUF file divides positions by. As in llama.cpp, a factor of 0 means none."""
+    scaling = given.get("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear"):
+        raise ValueError(f"the model has {scaling!r} position scaling; expected linear or none")
+    factor = given.get("rope.scaling.factor", given.get("rope.scale_linear"))
+    return factor if scaling == "linear" and factor else 1
+
+
 def model_from_gguf(file: Any, device: str) -> Llama:
     _require_llama(file.metadata.get("general.architecture"))
     given = {key.removeprefix("llama."): value for key, value in file.metadata.items()}
-    scaling = given.get("rope.scaling.type", "none")
-    if given.get("expert_count") or scaling not in ("none", "linear"):
-        raise ValueError(f"the model has experts or {scaling!r} position scaling; expected neither")
+    if experts := given.get("expert_count"):
+        raise ValueError(f"the model has {experts} experts; expected none")
     weights = dict(file.items())
     heads = given["attention.head_count"]
     head_size = weights["blk.0.attn_q.weight"].shape[0] // heads
-    frequencies = _frequencies(given.get("rope.freq_base", 1e4), head_size) / given.get(
-        "rope.scaling.factor", 1
-    )
+    if (rotated := given.get("rope.dimension_count", head_size)) != head_size:
+        raise ValueError(f"the model rotates {rotated} of a head's values; expected {head_size}")
+    frequencies = _frequencies(given.get("rope.freq_base", 1e4), head_size) / _linear_factor(given)
     if "rope_freqs.weight" in weights:
         frequencies /= weights["rope_freqs.weight"].tolist()
     config = Config(
@@ -75,14 +83,17 @@ def model_from_gguf(file: Any, device: str) -> Llama:
         given["attention.layer_norm_rms_epsilon"],
         frequencies,
         rotates_neighbours=True,
+        rotary_gain=given.get("rope.scaling.attn_factor", 1.0),
     )
     return Llama(config, weights, device)
 
 
 def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
     kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind in ("default", "linear"):
-        return frequencies / rope.get("factor", 1)
+    if kind == "default":
+        return frequencies
+    if kind == "linear":
+        return frequencies / (rope.get("factor") or 1)
     if kind != "llama3":
         raise ValueError(
             f"the model has {kind!r} position scaling; expected linear, llama3 or none"

@@ -13,7 +13,6 @@ import numbakern as nk
 try:
     from checkpoints import QTYPES, load
     from huggingface_hub.errors import HfHubHTTPError
-    from tokenizers.decoders import DecodeStream
 except ModuleNotFoundError as missing:
     sys.exit(f'This example needs {missing.name}. In the checkout: pip install ".[examples]"')
 
@@ -71,12 +70,17 @@ def main() -> None:
     list(generate(model, [0, 0], 2, **settings))
     model.reset()
 
-    times, text = [time.perf_counter()], DecodeStream(skip_special_tokens=True)
-    for token in generate(model, prompt, min(options.max_tokens, room), **settings):
-        times.append(time.perf_counter())
-        if token in chat.stop_tokens:
-            break
-        print(text.step(chat.tokenizer, token) or "", end="", flush=True)
+    times = [time.perf_counter()]
+
+    def answer() -> Iterator[int]:
+        for token in generate(model, prompt, min(options.max_tokens, room), **settings):
+            times.append(time.perf_counter())
+            if token in chat.stop_tokens:
+                return
+            yield token
+
+    for text in chat.stream(answer()):
+        print(text, end="", flush=True)
     print(flush=True)
     reading = len(prompt) / (times[1] - times[0])
     report = f"{len(prompt)} prompt tokens at {reading:.1f} tokens per second"

@@ -26,6 +26,8 @@ class Config:
     frequencies: np.ndarray
     #: GGUF files rotate neighbouring values together; hub checkpoints, one from each half.
     rotates_neighbours: bool
+    #: What the rotation multiplies queries and keys by.
+    rotary_gain: float = 1.0
 
 
 class Llama:
@@ -59,9 +61,7 @@ class Llama:
     def _layers(self, tokens: Sequence[int]) -> Any:
         xp, positions = self.xp, np.arange(self.length, self.length + len(tokens))
         self._make_room(self.length + len(tokens))
-        turns = xp.asarray(
-            np.exp(1j * positions[:, None, None] * self.config.frequencies), np.complex64
-        )
+        turns = xp.asarray(self._turns(positions[:, None, None]), np.complex64)
         mask = xp.asarray(
             np.where(np.arange(self.length) <= positions[:, None], 0, -np.inf), np.float32
         )
@@ -70,6 +70,10 @@ class Llama:
             x += self._attend(self._normalize(x, f"blk.{layer}.attn_norm"), layer, turns, mask)
             x += self._feed_forward(self._normalize(x, f"blk.{layer}.ffn_norm"), layer)
         return x
+
+    def _turns(self, positions: Any) -> np.ndarray:
+        """Each pair's rotation, as a complex number."""
+        return self.config.rotary_gain * np.exp(1j * positions * self.config.frequencies)
 
     def _make_room(self, length: int) -> None:
         if length > self.keys.shape[2]:

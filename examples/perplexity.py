@@ -61,8 +61,7 @@ def main() -> None:
     model, chat = load(options.model, options.qtype, options.device)
     if not 3 <= options.context <= model.config.context:
         parser.error(f"--context is {options.context}; expected 3 to {model.config.context}")
-    tokens = chat.tokenizer.encode(text, add_special_tokens=False).ids
-    opening = chat.tokenizer.encode("").ids[:1]
+    opening, tokens = chat.tokenizer.opening, chat.tokenizer.encode(text)
     print(f"{perplexity(model, opening, tokens, options.context):.4f}")
 
 

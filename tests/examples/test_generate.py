@@ -10,11 +10,12 @@ from tests.runtime.subprocesses import run_python
 
 for module in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
     pytest.importorskip(module, reason="needs the examples extra")
-chat, checkpoints = importlib.import_module("chat"), importlib.import_module("checkpoints")
+checkpoints = importlib.import_module("checkpoints")
 tiny_llama = importlib.import_module("tests.examples.tiny_llama")
 
 REAL_MODEL, QUESTION = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
 TOKENS = np.random.default_rng(0).integers(0, 260, 43).tolist()
+FREQUENCIES = 5000.0 ** (-np.arange(32) / 32)
 LLAMA_3_SCALING = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -60,9 +61,7 @@ def test_a_gguf_file_is_the_same_model_as_its_folder(device, tmp_path):
     assert tokens == folder_chat.encode(
         "the café"
     ) and file_chat.stop_tokens == folder_chat.stop_tokens == {1}
-    assert (
-        file_chat.tokenizer.decode(tokens, skip_special_tokens=False) == "<s>user: the café\nbot:"
-    )
+    assert tokens[0] == 0 and file_chat.tokenizer.decode(tokens) == "user: the café\nbot:"
 
 
 @pytest.mark.parametrize(
@@ -73,30 +72,60 @@ def test_rows_that_are_not_whole_blocks_fall_back(tmp_path, monkeypatch, qtype, 
     monkeypatch.setattr(tiny_llama, "HIDDEN", columns)
     model, _ = checkpoints.load(str(tiny_llama.write_folder(tmp_path)), qtype)
     assert model.weights["blk.0.ffn_down.weight"].qtype == stored
-    assert model.weights["blk.0.ffn_up.weight"].qtype == qtype
+    assert model.weights["blk.0.attn_output.weight"].qtype == qtype
 
 
-def test_a_sentence_piece_vocabulary():
-    pieces = ["<s>", "</s>", "<0xC3>", "<0xA9>", "\u2581", "a", "b", "c", "bc", "ab", "\u2581a"]
-    metadata = {
-        "model": "llama",
-        "tokens": pieces,
-        "scores": [0] * 8 + [-1, -2, -3],
-        "bos_token_id": 0,
-        "eos_token_id": 1,
+@pytest.mark.parametrize(
+    ("metadata", "factor"),
+    [
+        ({}, 1),
+        ({"rope.scale_linear": 4.0}, 4),
+        ({"rope.scaling.factor": 2.0}, 2),
+        ({"rope.scaling.type": "linear", "rope.scaling.factor": 2.0, "rope.scale_linear": 4.0}, 2),
+        ({"rope.scaling.type": "none", "rope.scaling.factor": 2.0}, 1),
+        ({"rope.scaling.type": "none", "rope.scale_linear": 4.0}, 1),
+        ({"rope.scaling.type": "linear", "rope.scaling.factor": 0.0}, 1),
+        ({"rope.scaling.factor": 0.0, "rope.scale_linear": 4.0}, 1),
+        ({"rope.scale_linear": 0.0}, 1),
+    ],
+)
+def test_a_file_scales_positions_as_in_llama_cpp(tmp_path, metadata, factor):
+    model, _ = checkpoints.load(str(tiny_llama.write_gguf(tmp_path / "tiny.gguf", metadata)))
+    np.testing.assert_allclose(model.config.frequencies, FREQUENCIES / factor)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "factor"), [("linear", 4.0, 4), ("linear", 0.0, 1), ("default", 4.0, 1)]
+)
+def test_a_folder_scales_positions_only_when_it_says_so(tmp_path, kind, given, factor):
+    folder = tiny_llama.write_folder(tmp_path, rope_scaling={"rope_type": kind, "factor": given})
+    model, _ = checkpoints.load(str(folder), "f32")
+    np.testing.assert_allclose(model.config.frequencies, FREQUENCIES / factor)
+
+
+def test_an_attention_factor_scales_queries_and_keys(tmp_path, monkeypatch):
+    path = tiny_llama.write_gguf(tmp_path / "factor.gguf", {"rope.scaling.attn_factor": 0.5})
+    halved = {
+        key: values / 2 if "q_proj" in key or "k_proj" in key else values
+        for key, values in tiny_llama.random_tensors().items()
     }
-    metadata["token_type"] = [3, 3, 6, 6] + [1] * 7
-    built = chat.chat_from_gguf({f"tokenizer.ggml.{key}": value for key, value in metadata.items()})
-    tokens = built.encode("abc é")
-    assert [pieces[token] for token in tokens] == [
-        "<s>",
-        "\u2581a",
-        "bc",
-        "\u2581",
-        "<0xC3>",
-        "<0xA9>",
-    ]
-    assert built.tokenizer.decode(tokens) == "abc é"
+    monkeypatch.setattr(tiny_llama, "random_tensors", lambda: halved)
+    paths = path, tiny_llama.write_gguf(tmp_path / "halved.gguf")
+    found, expected = (last_logits(checkpoints.load(str(path))[0], TOKENS) for path in paths)
+    assert relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"rope.scaling.type": "yarn"}, "'yarn' position scaling"),
+        ({"rope.dimension_count": 32}, "rotates 32 of a head's values; expected 64"),
+        ({"expert_count": 8}, "has 8 experts"),
+    ],
+)
+def test_a_file_that_would_run_wrongly_is_refused(tmp_path, metadata, message):
+    with pytest.raises(ValueError, match=message):
+        checkpoints.load(str(tiny_llama.write_gguf(tmp_path / "tiny.gguf", metadata)))
 
 
 def test_another_architecture_is_refused(tmp_path):

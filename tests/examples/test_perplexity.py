@@ -32,7 +32,7 @@ def one_token_at_a_time(model, windows):
 def test_the_second_half_of_each_whole_window_is_scored(device, path, tmp_path, encoding):
     (tmp_path / "text").write_text(TEXT, encoding)
     model, chat = checkpoints.load(str(path))
-    tokens = chat.tokenizer.encode(TEXT).ids
+    tokens = chat.tokenizer.encode(TEXT)
     assert 160 < len(tokens) < 240
     options = path, tmp_path / "text", "--context", 80, "--device", device.name
     printed = run_python("examples/perplexity.py", *options)

@@ -5,11 +5,12 @@ import json
 import gguf
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, LAYERS, CONTEXT = 256, 512, 4, 2, 2, 128
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}bot:"
-PIECES = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "th", "the"]
+#: Byte-level vocabularies write the 68 bytes that do not print as the characters from U+0100.
+BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100 + 68)]
+PIECES = ["<s>", "</s>", *map(chr, BYTES), "th", "the"]
 MERGES = [("t", "h"), ("th", "e")]
 
 
@@ -41,6 +42,19 @@ def random_tensors():
     }
 
 
+def tokenizer_json():
+    step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    vocabulary = {piece: number for number, piece in enumerate(PIECES)}
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": n, "content": PIECES[n], "special": True, **flags} for n in (0, 1)],
+        "pre_tokenizer": step,
+        "decoder": step,
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": MERGES},
+    }
+
+
 def write_folder(folder, **more_config):
     config = {
         "model_type": "llama",
@@ -62,18 +76,13 @@ def write_folder(folder, **more_config):
         "chat_template": TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(markers))
-    tokenizer = Tokenizer(
-        models.BPE({piece: number for number, piece in enumerate(PIECES)}, MERGES)
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(PIECES[:2])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer_json()))
     save_file(random_tensors(), folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
-def write_gguf(path):
+def write_gguf(path, metadata=None, qtypes=None, biased=()):
+    """`qtypes` and `biased` name projections, such as "attn_v". The others are F32, with no bias."""
     writer, names = (
         gguf.GGUFWriter(path, "llama"),
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LAYERS),
@@ -93,6 +102,9 @@ def write_gguf(path):
     writer.add_bos_token_id(0)
     writer.add_eos_token_id(1)
     writer.add_chat_template(TEMPLATE)
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(f"llama.{key}", value, gguf.GGUFValueType.get_type(value))
+    rng = np.random.default_rng(1)
     for key, values in random_tensors().items():
         if "q_proj" in key or "k_proj" in key:  # each head's two halves, interleaved
             values = (
@@ -100,7 +112,12 @@ def write_gguf(path):
                 .swapaxes(1, 2)
                 .reshape(values.shape)
             )
-        writer.add_tensor(names.get_name(key, (".weight",)), values)
+        name = names.get_name(key.removesuffix(".weight"))
+        role = name.split(".")[-1]
+        qtype = gguf.GGMLQuantizationType[(qtypes or {}).get(role, "F32")]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(values, qtype), raw_dtype=qtype)
+        if role in biased:
+            writer.add_tensor(f"{name}.bias", rng.standard_normal(len(values), np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
