@@ -9,8 +9,9 @@ from typing import Any
 import gguf
 import numpy as np
 from chat import Chat, chat_from_folder, chat_from_gguf
+from cpu_llama import CpuLlama
 from huggingface_hub import snapshot_download
-from llama import Config, Llama
+from llama import Config, Llama, array_module
 from safetensors import safe_open
 from tqdm import tqdm
 
@@ -49,6 +50,10 @@ def _require_llama(architecture: Any) -> None:
         raise ValueError(f"the model's architecture is {architecture!r}; expected 'llama'")
 
 
+def _model(config: Config, weights: dict[str, Any], device: str) -> Llama:
+    return CpuLlama(config, weights) if device == "cpu" else Llama(config, weights, device)
+
+
 def _frequencies(base: float, head_size: int) -> np.ndarray:
     return base ** (-np.arange(0, head_size, 2) / head_size)
 
@@ -85,7 +90,7 @@ def model_from_gguf(file: Any, device: str) -> Llama:
         rotates_neighbours=True,
         rotary_gain=given.get("rope.scaling.attn_factor", 1.0),
     )
-    return Llama(config, weights, device)
+    return _model(config, weights, device)
 
 
 def _scaled(frequencies: np.ndarray, rope: dict[str, Any]) -> np.ndarray:
@@ -133,7 +138,6 @@ def _fitting(qtype: str, columns: int) -> str:
 
 def model_from_folder(folder: Path, qtype: str, device: str) -> Llama:
     config, weights = _config_from_folder(folder), {}
-    model = Llama(config, weights, device)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     paths = sorted(folder.glob("model*.safetensors"))
     if not paths:
@@ -143,7 +147,7 @@ def model_from_folder(folder: Path, qtype: str, device: str) -> Llama:
             for key in tqdm(file.keys(), f"Quantizing {path.name}", leave=False, disable=None):
                 name, values = names.get_name(key, (".weight", ".bias")), file.get_tensor(key)
                 if name and values.ndim == 1:
-                    weights[name] = model.xp.asarray(values.astype(np.float32))
+                    weights[name] = array_module(device).asarray(values.astype(np.float32))
                 elif name:
                     weights[name] = nk.quantize(values, _fitting(qtype, values.shape[1])).to(device)
-    return model
+    return _model(config, weights, device)

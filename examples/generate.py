@@ -16,13 +16,16 @@ try:
 except ModuleNotFoundError as missing:
     sys.exit(f'This example needs {missing.name}. In the checkout: pip install ".[examples]"')
 
+DEFAULT_PROMPT = "What is the capital of France?"
+DEFAULT_SETTINGS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "min_p": 0.0}
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--prompt", default="What is the capital of France?", help="what to ask")
+    add("--prompt", default=DEFAULT_PROMPT, help="what to ask")
     add(
         "--model",
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -31,11 +34,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--qtype", default="q8_0", choices=QTYPES, help="what to quantize floats to")
     add("--device", default="cpu", choices=("cpu", "cuda"), help="where the model runs")
     add("--max-tokens", type=int, default=256, help="the longest answer")
-    add("--temperature", type=float, default=0.7, help="0 is greedy")
-    add("--top-k", type=int, default=50, help="0 is off")
-    add("--top-p", type=float, default=0.9, help="1 is off")
-    add("--min-p", type=float, default=0.0, help="0 is off")
+    add("--temperature", type=float, help="0 is greedy")
+    add("--top-k", type=int, help="0 is off")
+    add("--top-p", type=float, help="1 is off")
+    add("--min-p", type=float, help="0 is off")
     add("--seed", type=int, help="repeats an answer")
+    parser.set_defaults(**DEFAULT_SETTINGS)
     options = parser.parse_args()
     if options.max_tokens < 1:
         parser.error(f"--max-tokens is {options.max_tokens}; expected 1 or more")
@@ -54,9 +58,7 @@ def generate(model: Any, prompt: list[int], count: int, **settings: Any) -> Iter
 
 def main() -> None:
     options = parse_arguments()
-    settings = {
-        name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")
-    }
+    settings = {name: getattr(options, name) for name in (*DEFAULT_SETTINGS, "seed")}
     model, chat = load(options.model, options.qtype, options.device)
     prompt = chat.encode(options.prompt)
     room = model.config.context - len(prompt)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,12 +30,16 @@ class Config:
     rotary_gain: float = 1.0
 
 
+def array_module(device: str) -> Any:
+    return np if device == "cpu" else importlib.import_module("cupy")
+
+
 class Llama:
     """`weights` has GGUF's tensor names. The model remembers the tokens that it has been fed."""
 
-    def __init__(self, config: Config, weights: Mapping[str, Any], device: str) -> None:
+    def __init__(self, config: Config, weights: dict[str, Any], device: str) -> None:
         self.config, self.weights = config, weights
-        self.xp: Any = np if device == "cpu" else importlib.import_module("cupy")
+        self.xp = array_module(device)
         self.head_size = 2 * len(config.frequencies)
         self.reset()
 
@@ -88,6 +92,9 @@ class Llama:
         bias = self.weights.get(f"{name}.bias")
         return nk.quantized_linear(x, self.weights[f"{name}.weight"], bias)
 
+    def _project_each(self, x: Any, *names: str) -> list[Any]:
+        return [self._project(x, name) for name in names]
+
     def _normalize(self, x: Any, name: str) -> Any:
         mean_square = (x * x).sum(axis=-1, keepdims=True) / x.shape[-1]
         return (
@@ -112,11 +119,10 @@ class Llama:
     def _attend(self, x: Any, layer: int, turns: Any, mask: Any) -> Any:
         count, kv_heads, name = len(x), self.config.kv_heads, f"blk.{layer}.attn"
         keys, values = self.keys[layer, :, : self.length], self.values[layer, :, : self.length]
-        keys[:, -count:] = self._rotate(self._project(x, f"{name}_k"), turns).swapaxes(0, 1)
-        values[:, -count:] = (
-            self._project(x, f"{name}_v").reshape(count, kv_heads, -1).swapaxes(0, 1)
-        )
-        queries = self._rotate(self._project(x, f"{name}_q"), turns) * self.head_size**-0.5
+        q, k, v = self._project_each(x, f"{name}_q", f"{name}_k", f"{name}_v")
+        keys[:, -count:] = self._rotate(k, turns).swapaxes(0, 1)
+        values[:, -count:] = v.reshape(count, kv_heads, -1).swapaxes(0, 1)
+        queries = self._rotate(q, turns) * self.head_size**-0.5
         # [kv heads, heads that share one, tokens, head size]
         queries = queries.reshape(count, kv_heads, -1, self.head_size).transpose(1, 2, 0, 3)
         scores = self._matmul(queries, keys[:, None].swapaxes(2, 3)) + mask
@@ -125,7 +131,7 @@ class Llama:
         return self._project(mixed.transpose(2, 0, 1, 3).reshape(count, -1), f"{name}_output")
 
     def _feed_forward(self, x: Any, layer: int) -> Any:
-        half_gate = self._project(x, f"blk.{layer}.ffn_gate") / 2
-        up = self._project(x, f"blk.{layer}.ffn_up")
+        gate, up = self._project_each(x, f"blk.{layer}.ffn_gate", f"blk.{layer}.ffn_up")
+        half_gate = gate / 2
         silu = half_gate * (1 + self.xp.tanh(half_gate))  # in a form that cannot overflow
         return self._project(silu * up, f"blk.{layer}.ffn_down")

@@ -82,7 +82,7 @@ def write_folder(folder, **more_config):
 
 
 def write_gguf(path, metadata=None, qtypes=None, biased=()):
-    """`qtypes` and `biased` name projections, such as "attn_v". The others are F32, with no bias."""
+    """`qtypes` and `biased` name projections, such as "attn_v". Others are F32, with no bias."""
     writer, names = (
         gguf.GGUFWriter(path, "llama"),
         gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, LAYERS),
