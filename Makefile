@@ -15,8 +15,9 @@ extras = $(addprefix $(VENV)/.with-,$(1))
 run: $(VENV)/.installed $(call extras,$(CUDA))
 	$(BIN)/python -m numbakern
 
+# TEST_REPORT names a file for a JUnit report.
 test: $(call extras,test examples $(COMPILER))
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(TEST_REPORT),--junitxml="$(TEST_REPORT)")
 
 # Compiles for a processor with no particular instructions, which selects the portable SIMD form.
 test-portable: $(call extras,test)
