@@ -56,7 +56,12 @@ class CpuLlama(Llama):
         self._mixed = np.empty(config.heads * self.head_size, np.float32)
         self._gate_and_up = np.empty(2 * hidden, np.float32)
         self._activated = np.empty(hidden, np.float32)
-        self._attend_once = attention_for(self.head_size, config.rotates_neighbours)
+        group, spare = divmod(config.heads, config.kv_heads)
+        if spare:
+            raise ValueError(
+                f"the model has {config.heads} heads; expected a multiple of {config.kv_heads}"
+            )
+        self._attend_once = attention_for(group, self.head_size, config.rotates_neighbours)
         #: By the names of projections that share an input: their products, and each one's columns.
         self._merged: dict[tuple[str, ...], tuple[list[Product], list[slice]]] = {}
         self._plan = [self._plan_layer(f"blk.{layer}") for layer in range(config.layers)]

@@ -74,8 +74,10 @@ def _rotate(head: np.ndarray, turns: np.ndarray, neighbours: bool, out: np.ndarr
 
 
 @_compiled
-def _softmax(scores: np.ndarray, largest: float32) -> None:
-    total = float32(0)
+def _softmax(scores: np.ndarray) -> None:
+    largest, total = scores[0], float32(0)
+    for i in range(len(scores)):
+        largest = max(largest, scores[i])
     for i in range(len(scores)):
         scores[i] = exp(scores[i] - largest)
         total += scores[i]
@@ -84,8 +86,8 @@ def _softmax(scores: np.ndarray, largest: float32) -> None:
 
 
 @functools.cache
-def attention_for(head_size: int, neighbours: bool) -> Callable[..., None]:
-    """With a constant `head_size`, a head's values stay in registers."""
+def attention_for(group: int, head_size: int, neighbours: bool) -> Callable[..., None]:
+    """`group` query heads share a key and value head. Constant sizes let the loops unroll."""
 
     @_compiled
     def attend(
@@ -103,29 +105,30 @@ def attention_for(head_size: int, neighbours: bool) -> Callable[..., None]:
         """
         projected, mixed = qkv.reshape(-1, head_size), out.reshape(-1, head_size)
         heads, kv_heads = len(mixed), len(keys)
+        queries, shares = np.empty((group, head_size), float32), np.empty((group, length), float32)
         for shared in range(kv_heads):
             _rotate(projected[heads + shared], turns, neighbours, keys[shared, length - 1])
             for i in range(head_size):
                 values[shared, length - 1, i] = projected[heads + kv_heads + shared, i]
-        query, total = np.empty(head_size, float32), np.empty(head_size, float32)
-        shares = np.empty(length, float32)
-        for head in range(heads):
-            shared, largest = head * kv_heads // heads, float32(-np.inf)
-            head_keys, head_values = keys[shared], values[shared]
-            _rotate(projected[head], turns, neighbours, query)
+            for head in range(group):
+                _rotate(projected[shared * group + head], turns, neighbours, queries[head])
+            # A group takes each key and value together, so that arithmetic overlaps their fetch.
             for position in range(length):
-                score = float32(0)
-                for i in range(head_size):
-                    score += query[i] * head_keys[position, i]
-                shares[position] = score * float32(head_size**-0.5)
-                largest = max(largest, shares[position])
-            _softmax(shares, largest)
-            total[:] = 0
+                for head in range(group):
+                    score = float32(0)
+                    for i in range(head_size):
+                        score += queries[head, i] * keys[shared, position, i]
+                    shares[head, position] = score * float32(head_size**-0.5)
+            for head in range(group):
+                _softmax(shares[head])
+            totals = np.zeros((group, head_size), float32)
             for position in range(length):
-                share = shares[position]
+                for head in range(group):
+                    share = shares[head, position]
+                    for i in range(head_size):
+                        totals[head, i] += share * values[shared, position, i]
+            for head in range(group):
                 for i in range(head_size):
-                    total[i] += share * head_values[position, i]
-            for i in range(head_size):
-                mixed[head, i] = total[i]
+                    mixed[shared * group + head, i] = totals[head, i]
 
     return attend
