@@ -36,7 +36,7 @@ def as_json(described: dict[str, Any], results: list[Any]) -> str:
     used = [name for name in _LIBRARIES if name in sys.modules]
     head = {
         "versions": {name: sys.modules[name].__version__ for name in used},
-        "hardware": {device: description._asdict() for device, description in described.items()},
+        "hardware": described,
     }
     lines = ",\n".join(json.dumps(dataclasses.asdict(result)) for result in results)
     return f'{json.dumps(head).removesuffix("}")}, "results": [\n{lines}\n]}}\n'

@@ -119,7 +119,7 @@ def _main() -> None:
     if unknown := set(cases) - set(CASES[options.device]):
         parser.error(f"{min(unknown)} runs only on the CPU")
     try:
-        described = {options.device: hardware.describe(options.device)}
+        described = {options.device: hardware.describe(options.device)._asdict()}
     except CudaUnavailableError as error:
         sys.exit(f"error: {error}")
     starts = measure(cases, options.device, options.repeats)

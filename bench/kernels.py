@@ -1,0 +1,110 @@
+"""Time each family beside its peer and the memory limit. Every result is checked first."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import numbakern as nk
+from bench import cache, cache_workload, linear, quantizing, sampling
+from bench.harness import Result, measure
+from bench.reports import add_json_option, as_json
+from bench.setting import Setting
+from numbakern.runtime.host import hardware
+
+FAMILIES = {"sampling": sampling, "linear": linear, "quantizing": quantizing, "cache": cache}
+_COLUMNS = "| {:<10} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {:<28} | {}"
+_TITLES = (
+    "family",
+    "case",
+    "batch",
+    "us",
+    "GB/s",
+    "limit us",
+    "peer us",
+    "speed-up",
+    "peer",
+    "notes",
+)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "families", nargs="*", metavar="family", help=f"{', '.join(FAMILIES)} (default: all)"
+    )
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: the CPU, and a GPU if there is one"
+    )
+    parser.add_argument("--cases", nargs="+", metavar="NAME", help="only these cases, such as q4_k")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, metavar="N", help="only these batch sizes"
+    )
+    parser.add_argument(
+        "--rows",
+        nargs="+",
+        choices=sampling.ROW_CHOICES,
+        default=sampling.ROW_CHOICES,
+        help="the rows to sample from (default: all)",
+    )
+    parser.add_argument(
+        "--logits", type=Path, metavar="FILE", help="also sample from these real logits (.npy)"
+    )
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        type=linear.parse_shape,
+        default=[linear.MAIN_SHAPE, *linear.OTHER_SHAPES],
+        metavar="INxOUT",
+        help="the linear layers' inputs and outputs (default: 16384x5120 and eight others)",
+    )
+    parser.add_argument(
+        "--activations",
+        nargs="+",
+        choices=("float32", "bfloat16", "float16"),
+        default=["float32", "bfloat16"],
+        help="the linear layers' dtypes; other shapes get the first (default: float32 bfloat16)",
+    )
+    parser.add_argument("--threads", type=int, help="CPU threads, for the peers too")
+    parser.add_argument(
+        "--seconds", type=float, default=1.0, help="the time for each CPU measurement"
+    )
+    parser.add_argument(
+        "--ggml", type=Path, metavar="FOLDER", help="ggml's libraries (default: llama-cpp-python's)"
+    )
+    add_json_option(parser)
+    cache_workload.add_options(parser)
+    options = parser.parse_args(arguments)
+    if unknown := set(options.families) - set(FAMILIES):
+        parser.error(f"no family is called {min(unknown)!r}; choose from {', '.join(FAMILIES)}")
+    return options
+
+
+def _table_row(result: Result) -> str:
+    peer = ("", "", "")
+    if result.peer_us is not None:
+        name = result.peer + " (recorded)" * result.peer_is_recorded
+        peer = f"{result.peer_us:.1f}", f"{result.peer_us / result.us:.2f}", name
+    ours = f"{result.us:.1f}", f"{result.gb_per_s:.1f}", f"{result.limit_us:.1f}"
+    details = "; ".join(f"{name} {value:.4g}" for name, value in result.details.items())
+    return _COLUMNS.format(result.family, result.case, result.batch, *ours, *peer, details)
+
+
+def main(arguments: Sequence[str]) -> None:
+    options = _parse(arguments)
+    if options.threads is not None:
+        nk.set_num_threads(options.threads)
+    devices = [options.device] if options.device else hardware.devices()
+    described, results = {device: hardware.describe(device)._asdict() for device in devices}, []
+    for device, description in described.items():
+        name, code_path = description["name"], description["code_path"]
+        print(f"\n{name} ({code_path})\n\n{_COLUMNS.format(*_TITLES)}\n{'|---' * len(_TITLES)}")
+        for family in options.families or FAMILIES:
+            for case in FAMILIES[family].cases(Setting(device, options)):
+                results.append(measure(case, device, name))
+                print(_table_row(results[-1]), flush=True)
+    if not results:
+        raise ValueError("no case matches --cases and --batches")
+    if options.json:
+        options.json.write_text(as_json(described, results), encoding="utf-8")
