@@ -2,7 +2,7 @@ import pytest
 
 import numbakern as nk
 from numbakern.__main__ import main
-from numbakern.sampling.cuda import nan_finder
+from numbakern.runtime.host.cuda.copying import copy_elements
 from tests.runtime.subprocesses import run_code, run_python
 from tests.runtime.test_kernel_cache import FIRST_CALL
 
@@ -41,11 +41,12 @@ def test_precompiled_kernels_serve_a_new_process(device, tmp_path):
 def test_precompiling_for_gpus_that_are_not_here(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("NUMBAKERN_CACHE_DIR", str(tmp_path))
     assert (
-        main(["--precompile", "nan_finder", "--device", "cuda", "--capability", "8.0", "9.0"]) == 0
+        main(["--precompile", "copy_elements", "--device", "cuda", "--capability", "8.0", "9.0"])
+        == 0
     )
     assert "2/2" in capsys.readouterr().err
-    monkeypatch.setattr(nan_finder, "ptx", lambda capability: pytest.fail("it compiled again"))
-    assert nan_finder.code((8, 0), (8, 0))[1] != nan_finder.code((9, 0), (9, 0))[1]
+    monkeypatch.setattr(copy_elements, "ptx", lambda capability: pytest.fail("it compiled again"))
+    assert copy_elements.code((8, 0), (8, 0))[1] != copy_elements.code((9, 0), (9, 0))[1]
 
 
 @pytest.mark.parametrize(

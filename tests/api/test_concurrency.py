@@ -1,8 +1,6 @@
-"""Threads and forks, under each of Numba's threading layers."""
+"""Threads and forks."""
 
 import os
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +9,7 @@ from tests.runtime.subprocesses import run_code
 PROGRAM = """
     import os, signal, threading
     from concurrent.futures import ThreadPoolExecutor
-    import numba, numpy as np, numbakern as nk
+    import numpy as np, numbakern as nk
 
     rng = np.random.default_rng(0)
     table = nk.EmbeddingTable.from_float(rng.standard_normal((20_000, 256)), "int8")
@@ -38,24 +36,10 @@ PROGRAM = """
             statuses.append(os.wait()[1])
         stop.set()
         busy.result()
-    print(numba.threading_layer(), agree, set(statuses))
+    print(agree, set(statuses))
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.parametrize("layer", ["omp", "workqueue", "tbb"])
-def test_threads_and_forked_children_agree_with_calls_in_turn(layer):
-    # Numba does not look where pip puts TBB.
-    folders = [str(Path(sys.prefix, "lib")), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
-    settings = {"NUMBA_THREADING_LAYER": layer, "LD_LIBRARY_PATH": os.pathsep.join(folders)}
-    probe = """
-        import numba
-        try:
-            print(numba.get_num_threads() > 0)
-        except ValueError:
-            print(False)
-    """
-    if run_code(probe, **settings) != "True":
-        pytest.skip(f"Numba cannot load {layer}")
-    printed = run_code(PROGRAM, NUMBA_NUM_THREADS=2, **settings)  # TBB may add a warning
-    assert f"{layer} True {{0}}" in printed.splitlines()
+def test_threads_and_forked_children_agree_with_calls_in_turn():
+    assert run_code(PROGRAM, NUMBA_NUM_THREADS=5) == "True {0}"

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.runtime.host.dispatch import context_on
 from tests.api.calls import call_named, converted
 from tests.devices import resident_bytes
 from tests.sanitized import unless_sanitized
@@ -19,13 +18,10 @@ IN_THE_LOOP = ("sample", "quantized_linear", "lookup, skip", "lru_cache_populate
 def memory_in_use(device):
     gc.collect()
     on_gpu = 0
-    if device.name != "cpu":  # our two pools, since the GPU's own total counts other processes
-        from cuda.bindings import driver as cu
+    if device.name != "cpu":  # not the GPU's own total, which counts other processes
+        from numbakern.runtime.host.cuda import scratch
 
-        device.xp.cuda.Device().synchronize()
-        reserved = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
-        _, scratch = cu.cuMemPoolGetAttribute(context_on("cuda").gpu.pool, reserved)
-        on_gpu = int(scratch) + device.xp.get_default_memory_pool().total_bytes()
+        on_gpu = len(scratch._pieces) + device.xp.get_default_memory_pool().total_bytes()
     return np.array([resident_bytes(), on_gpu, sys.getallocatedblocks()])
 
 

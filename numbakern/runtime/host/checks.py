@@ -104,3 +104,8 @@ def check_ndim(name: str, array: Any, ndim: int) -> None:
 def check_shape(name: str, array: Any, shape: tuple[int, ...]) -> None:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
+
+
+def check_size(name: str, array: Any, most: int) -> None:
+    if array.size > most:
+        raise ValueError(f"{name} has {array.size} entries; expected {most} at most")

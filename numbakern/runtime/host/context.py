@@ -19,7 +19,7 @@ from numbakern.runtime.dtypes import FLOAT32, INT64, INTEGERS, UINT8, UINT64
 from numbakern.runtime.host import autograd
 from numbakern.runtime.host.arrays import is_torch, tensor_buffer
 from numbakern.runtime.host.buffer import ALIGNMENT, Array, Buffer
-from numbakern.runtime.host.checks import check_dtype, is_list
+from numbakern.runtime.host.checks import check_dtype, check_size, is_list
 from numbakern.runtime.host.launch_list import LaunchList
 from numbakern.runtime.host.lists import array_from_list
 from numbakern.runtime.host.tracing import TooEarlyError, Trace, UntraceableError
@@ -141,14 +141,11 @@ class Context(ABC):
         if is_list(value):
             if self.is_capturing:
                 raise ValueError(f"{name} is a list during graph capture; expected a GPU array")
-            if value[most:]:
-                raise ValueError(f"{name} has too many entries; expected {most} at most")
             dtype = FLOAT32 if wants_floats else UINT64 if UINT64 in dtypes else INT64
-            return self.upload(array_from_list(name, value, dtype))
+            return self.upload(array_from_list(name, value, dtype, most))
         buffer = self.view(name, value)
         dtype = check_dtype(name, buffer.dtype, (*dtypes, *INTEGERS) if wants_floats else dtypes)
-        if buffer.size > most:
-            raise ValueError(f"{name} has {buffer.size} entries; expected {most} at most")
+        check_size(name, buffer, most)
         return self.dense(buffer, FLOAT32 if wants_floats else dtype)
 
     # Memory.

@@ -14,8 +14,8 @@ from numbakern.runtime import requirements
 from numbakern.runtime.dtypes import FLOAT64, INT64, INTEGERS
 from numbakern.runtime.host.arrays import is_on_gpu, is_torch
 from numbakern.runtime.host.buffer import Array
-from numbakern.runtime.host.checks import check_dtype, is_list
-from numbakern.runtime.host.context import Context
+from numbakern.runtime.host.checks import check_dtype, check_size, is_list
+from numbakern.runtime.host.context import MOST_ENTRIES, Context
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.host.lists import array_from_list
 from numbakern.runtime.host.tracing import Trace, trace_of
@@ -57,10 +57,11 @@ def context_on(device: Any, for_torch: bool = False, trace: Trace | None = None)
 def to_host(name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.ndarray:
     """An argument of either device, or a list, as a NumPy array. Floats keep their precision."""
     if is_list(value):
-        return array_from_list(name, value, FLOAT64 if FLOAT64 in dtypes else INT64)
+        return array_from_list(name, value, FLOAT64 if FLOAT64 in dtypes else INT64, MOST_ENTRIES)
     with context_of(name, value) as context:
         buffer = context.view(name, value)
-        check_dtype(name, buffer.dtype, (*dtypes, *INTEGERS))
+        check_dtype(name, buffer.dtype, (*dtypes, *INTEGERS) if FLOAT64 in dtypes else dtypes)
+        check_size(name, buffer, MOST_ENTRIES)
         return context.download(buffer)
 
 

@@ -12,9 +12,11 @@ from numbakern.runtime.host.tracing import pure
 
 
 @pure
-def array_from_list(name: str, value: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+def array_from_list(name: str, value: Sequence[Any], dtype: np.dtype, most: int) -> np.ndarray:
     """`dtype` is a float type or int64; or uint64, whose bits come out as int64."""
     floats, unsigned = dtype.kind == "f", dtype == UINT64
+    if value[most:]:
+        raise ValueError(f"{name} has too many entries; expected {most} at most")
     try:
         array = np.array(value)
     except ValueError:

@@ -76,6 +76,8 @@ def make_plan(function: Any, owner: str, given: dict[str, Any]) -> Callable[...,
     except UntraceableError:
         trace.drop_effects()
         result = f"{trace.text(function)}({', '.join(f'{name}={name}' for name in given)})"
+    finally:
+        trace.close()
     body = trace.source(result, on_miss=trace.text(_MISSED))
     return _define("plan", names, body, trace.constants)
 

@@ -95,6 +95,10 @@ class Trace:
     def _new_variable(self) -> str:
         return f"v{len(self._checks) + len(self._effects)}"
 
+    def close(self) -> None:
+        """Symbols and their trace would form a cycle, which would keep the call's arrays alive."""
+        self._derived.clear()
+
     def drop_effects(self) -> None:
         self._effects, self._cleanups = [], []
 

@@ -216,11 +216,11 @@ class CudaContext(Context):
         """This and `follow` do nothing during capture: a replay is for the caller to order."""
         self.flush()
         if not self.is_capturing:
-            self.call(fence.mark, self.stream)
+            self.call(fence.mark, self.stream, self.stream_id)
 
     def follow(self, fence: Fence) -> None:
         if not self.is_capturing:
-            self.call(fence.hold_back, self.stream)
+            self.call(fence.hold_back, self.stream, self.stream_id)
 
     def on_host(self) -> CpuContext:
         """For viewing an argument of this call that is in host memory."""

@@ -29,14 +29,17 @@ class Fence:
 
     def __init__(self, gpu: Gpu, *held: Any) -> None:
         self._event = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._stream_id: int | None = None
         weakref.finalize(self, _release, gpu, self._event, list(held), os.getpid()).atexit = False
 
-    def mark(self, stream: int) -> None:
+    def mark(self, stream: int, stream_id: int | None = None) -> None:
+        self._stream_id = stream_id
         checked(cu.cuEventRecord(self._event, stream))
 
-    def hold_back(self, stream: int) -> None:
+    def hold_back(self, stream: int, stream_id: int | None = None) -> None:
         """Make later work on `stream` wait for the mark. The host does not wait."""
-        checked(cu.cuStreamWaitEvent(stream, self._event, 0))
+        if stream_id is None or stream_id != self._stream_id:
+            checked(cu.cuStreamWaitEvent(stream, self._event, 0))
 
     def is_passed(self) -> bool:
         return not cu.cuEventQuery(self._event)[0]

@@ -63,6 +63,44 @@ def test_a_dlpack_array_runs_where_it_lives(device):
     assert device.numpy(nk.sample(Foreign(), temperature=0)).tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("versioned", [False, True])
+def test_bfloat16_arrives_through_dlpack(versioned):
+    torch = pytest.importorskip("torch")
+    tensor, out = torch.tensor(LOGITS, dtype=torch.bfloat16), torch.zeros(3, 2).bfloat16()
+
+    class Foreign:
+        def __init__(self, tensor):
+            self.__dlpack_device__ = tensor.__dlpack_device__
+            self.__dlpack__ = tensor.__dlpack__ if versioned else lambda: tensor.__dlpack__()
+
+    found = nk.sampling.top_k_mask_logits(Foreign(tensor.T), 2)
+    assert (found.dtype.name, found.tolist()) == ("bfloat16", LOGITS.T.tolist())
+    if versioned:  # NumPy takes the older kind of capsule to be read-only
+        nk.sampling.top_k_mask_logits(Foreign(tensor.T), 2, out=Foreign(out))
+        assert out.tolist() == LOGITS.T.tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_arrays_of_many_strided_axes(device, dtype):
+    values = np.random.default_rng(0).standard_normal((2, 3, 2, 2, 3, 2, 2, 2, 5)).astype(dtype)
+    order = (7, 5, 3, 1, 6, 4, 2, 0, 8)
+    out = device.array(np.zeros_like(values)).transpose(order)[::-1]
+    given = device.array(values).transpose(order)[..., ::-1]
+    nk.sampling.top_k_mask_logits(given, 5, out=out)
+    expected = values.transpose(order)[..., ::-1]
+    np.testing.assert_allclose(device.numpy(out), expected, rtol=1e-7)
+
+
+def test_a_misaligned_gpu_array(cuda):
+    def misaligned():
+        memory = cuda.xp.zeros(LOGITS.nbytes + 1, np.uint8)
+        return cuda.xp.ndarray(LOGITS.shape, np.float32, memory.data + 1)
+
+    given, out = misaligned(), misaligned()
+    given.set(LOGITS)
+    assert nk.sampling.top_k_mask_logits(given, 3, out=out).tolist() == LOGITS.tolist()
+
+
 def test_a_cuda_array_interface_runs_on_the_gpu(cuda):
     array = cuda.array(LOGITS)
 
