@@ -1,14 +1,14 @@
 """Embedding tables, a cache that serves pooled lookups from them, and FBGEMM's cache ops."""
 
-from numbakern.cache.api_fbgemm import (
+from numbakern.cache.api import CacheStats, EmbeddingCache
+from numbakern.cache.fbgemm.api import (
     get_unique_indices,
     lfu_cache_populate_byte,
     linearize_cache_indices,
     lru_cache_populate_byte,
     lxu_cache_lookup,
 )
-from numbakern.cache.embedding_cache import CacheStats, EmbeddingCache
-from numbakern.cache.pinned import pinned_empty
+from numbakern.cache.storage.placement import pinned_empty
 from numbakern.cache.table import EmbeddingTable
 
 __all__ = [

@@ -1,18 +1,12 @@
-"""What the embedding cache does on the CPU."""
+"""The CPU's launches, which `BACKENDS` imports when first needed."""
 
-from numbakern.cache.cpu_fbgemm import linearize, list_misses, look_up
-from numbakern.cache.cpu_find import begin, check_indices, find
-from numbakern.cache.cpu_pool import pool
-from numbakern.cache.cpu_settle import settle, settle_as_fbgemm
-
-__all__ = [
-    "begin",
-    "check_indices",
-    "find",
-    "linearize",
-    "list_misses",
-    "look_up",
-    "pool",
-    "settle",
-    "settle_as_fbgemm",
-]
+# ruff: noqa: F401
+from numbakern.cache.fbgemm.cpu import (
+    launch_fbgemm_lookup,
+    launch_fbgemm_populate,
+    launch_fbgemm_probe,
+    launch_linearize,
+)
+from numbakern.cache.pool.cpu import launch_pool
+from numbakern.cache.populate.cpu import launch_populate
+from numbakern.cache.probe.cpu import launch_begin, launch_check, launch_probe

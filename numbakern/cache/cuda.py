@@ -1,20 +1,13 @@
-"""What the embedding cache does on the GPU."""
+"""The GPU's launches, which `BACKENDS` imports when first needed."""
 
-from numbakern.cache.cuda_fbgemm import linearize, list_misses, look_up
-from numbakern.cache.cuda_find import begin, check_indices, find
-from numbakern.cache.cuda_pool import pool
-from numbakern.cache.cuda_settle import settle, settle_as_fbgemm
-from numbakern.cache.cuda_staging import stage
-
-__all__ = [
-    "begin",
-    "check_indices",
-    "find",
-    "linearize",
-    "list_misses",
-    "look_up",
-    "pool",
-    "settle",
-    "settle_as_fbgemm",
-    "stage",
-]
+# ruff: noqa: F401
+from numbakern.cache.fbgemm.cuda import (
+    launch_fbgemm_lookup,
+    launch_fbgemm_populate,
+    launch_fbgemm_probe,
+    launch_linearize,
+)
+from numbakern.cache.pool.cuda import launch_pool
+from numbakern.cache.populate.cuda import launch_populate
+from numbakern.cache.populate.staging import stage_rows
+from numbakern.cache.probe.cuda import launch_begin, launch_check, launch_probe

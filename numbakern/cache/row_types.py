@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.runtime import lang as nl
 from numbakern.runtime.host.checks import check_choice
 
 #: Bits in a value. This number also tells the kernels a row's type.
@@ -18,6 +19,7 @@ BITS = {"fp32": 32, "fp16": 16, "int8": 8, "int4": 4, "int2": 2}
 HEADER_BYTES = 4
 #: Rows in the cache, and all rows that a GPU reads, are padded to a multiple of this.
 ROW_ALIGNMENT = 16
+LARGEST_ROW_ALIGNMENT = 4096
 _FLOATS: dict[int, np.dtype] = {32: np.dtype("<f4"), 16: np.dtype("<f2")}
 #: The type of the scale and bias that follow the codes in a row that torch has prepacked.
 TORCH_TRAILERS = {"int8": _FLOATS[32], "int4": _FLOATS[16], "int2": _FLOATS[16]}
@@ -32,8 +34,8 @@ def check_row_type(row_type: Any) -> str:
 
 def row_bytes(row_type: str, dim: int, alignment: int = 1) -> int:
     bits = BITS[row_type]
-    size = -(-dim * bits // 8) + (0 if bits in _FLOATS else HEADER_BYTES)
-    return -(-size // alignment) * alignment
+    size = nl.ceil_div(dim * bits, 8) + (0 if bits in _FLOATS else HEADER_BYTES)
+    return nl.ceil_div(size, alignment) * alignment
 
 
 def encode(values: np.ndarray, row_type: str) -> tuple[np.ndarray, np.ndarray]:

@@ -119,7 +119,9 @@ class EmbeddingTable:
         encode: Callable[[slice], tuple[np.ndarray, np.ndarray]],
     ) -> EmbeddingTable:
         rows, dim = shape
-        row_alignment = check_integer("row_alignment", row_alignment, 1, 4096)
+        row_alignment = check_integer(
+            "row_alignment", row_alignment, 1, row_types.LARGEST_ROW_ALIGNMENT
+        )
         if not 1 <= dim <= LARGEST_DIM:
             raise ValueError(f"{name} has rows of {dim}; expected 1 to {LARGEST_DIM} values")
         stride = row_types.row_bytes(row_type, dim, row_alignment)

@@ -69,7 +69,7 @@ class OneSetLfu(OneSetLru):
 
     def __init__(self):
         super().__init__()
-        self.uses, self.history, self.wear = [0] * 32, [0] * 128, 0
+        self.uses, self.history, self.recent_misses = [0] * 32, [0] * 128, 0
 
     @staticmethod
     def cell(key):
@@ -85,19 +85,21 @@ class OneSetLfu(OneSetLru):
         self.uses = [
             min(n + keys.count(key), 255) for n, key in zip(self.uses, self.keys, strict=True)
         ]
-        merits = {key: min(keys.count(key) + self.history[self.cell(key)], 255) for key in missing}
-        best = sorted(missing, key=lambda key: -merits[key])[:32]
+        priorities = {
+            key: min(keys.count(key) + self.history[self.cell(key)], 255) for key in missing
+        }
+        best = sorted(missing, key=lambda key: -priorities[key])[:32]
         for way in sorted(self.unused_ways(), key=self.uses.__getitem__):
-            if best and self.uses[way] <= merits[best[0]]:
+            if best and self.uses[way] <= priorities[best[0]]:
                 self.remember(self.keys[way], self.uses[way])
-                self.uses[way] = merits[best[0]]
+                self.uses[way] = priorities[best[0]]
                 self.fill(way, best.pop(0))
         for key in best:
-            self.remember(key, merits[key])
-        self.wear += len(missing)
-        if self.wear >= 128:
+            self.remember(key, priorities[key])
+        self.recent_misses += len(missing)
+        if self.recent_misses >= 128:
             self.uses, self.history = ([n // 2 for n in some] for some in (self.uses, self.history))
-            self.wear = 0
+            self.recent_misses = 0
 
 
 ONE_SET = {"lru": OneSetLru, "lfu": OneSetLfu}

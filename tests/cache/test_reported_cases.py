@@ -72,7 +72,7 @@ def test_a_resident_table_starts_warm(device):
 def test_memory_is_known_in_advance(device, policy, fbgemm_metadata):
     cache = numbered(device, 1000, policy=policy)
     estimate = nk.EmbeddingCache.estimate_nbytes
-    arrays = cache._storage._memory[0], *cache._storage._metadata.values()
+    arrays = cache._storage._rows, *cache._storage._metadata.values()
     assert cache.nbytes == estimate([(1000, 1, "fp32")], policy=policy)
     assert cache.nbytes == sum(array.nbytes for array in arrays)
     metadata = estimate([(10**6, 128, "int8")] * 50, policy=policy) - 1_440_000_000

@@ -1,0 +1,316 @@
+"""Pooled lookups through a cache on the device: probe, populate, and then pool."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbakern.cache import metadata
+from numbakern.cache.backends import BACKENDS
+from numbakern.cache.misses import Scratch, scratch_bytes
+from numbakern.cache.pool import MODES, Pooling
+from numbakern.cache.requests import LookupArgs, Request, batch_of
+from numbakern.cache.storage import Storage
+from numbakern.cache.storage.geometry import check_list, make_geometry
+from numbakern.cache.storage.updates import new_storage, write_through
+from numbakern.cache.table import EmbeddingTable, is_writable
+from numbakern.runtime import lang as nl
+from numbakern.runtime.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, computed_as
+from numbakern.runtime.host.arrays import is_torch
+from numbakern.runtime.host.buffer import Array, Buffer
+from numbakern.runtime.host.checks import (
+    check_choice,
+    check_integer,
+    check_ndim,
+    check_shape,
+    parse_dtype,
+)
+from numbakern.runtime.host.context import Context
+from numbakern.runtime.host.dispatch import context_on, to_host
+from numbakern.runtime.host.output import Output
+from numbakern.runtime.host.plans import new_plans, planned_for
+from numbakern.runtime.host.tracing import trace_of
+
+_STATS = metadata.HITS, metadata.MISSES, metadata.ROWS_FETCHED, metadata.BAD_INPUTS
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Counts since the cache was made or reset.
+
+    An occurrence of an index in `lookup` is a hit if its row was in the cache as that call began.
+    """
+
+    hits: int
+    misses: int
+    rows_fetched: int
+    bad_inputs: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / (self.hits + self.misses or 1)
+
+
+class EmbeddingCache:
+    """Serves `tables`, which stay in host memory, through a cache of rows on `device`.
+
+    Args:
+        policy: "lru" replaces the rows that were used longest ago, and "lfu" those used least
+            often of late.
+        load_factor: The share of the cached tables' rows that the cache holds.
+        capacity_bytes: Overrides `load_factor`, and bounds rows and metadata together.
+        placement: "cache", or "device" for a table that lives whole there; or one for each table.
+        feature_table_map: The table that each feature reads. By default, feature i reads table i.
+        on_bad_input: "raise" raises `IndexError` for an index and `ValueError` for offsets, and on
+            a GPU waits for the check. "skip" never waits: it skips or clamps them, and counts them.
+
+    Example:
+        >>> table = EmbeddingTable.from_float(np.float32([[1], [10], [100]]), "fp32")
+        >>> EmbeddingCache([table]).lookup([0, 2, 1], [0, 2, 3]).tolist()
+        [[101.0], [10.0]]
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[EmbeddingTable],
+        *,
+        device: Any = "cpu",
+        policy: str = "lru",
+        load_factor: float = 0.2,
+        capacity_bytes: int | None = None,
+        placement: str | Sequence[str] = "cache",
+        feature_table_map: Sequence[int] | None = None,
+        on_bad_input: str = "raise",
+    ) -> None:
+        self._tables = tuple(check_list("tables", tables, "EmbeddingTable"))
+        for table in self._tables:
+            if not isinstance(table, EmbeddingTable):
+                raise TypeError(f"tables holds a {type(table).__name__}; expected EmbeddingTable")
+        shapes = [(table.rows, table.dim, table.row_type) for table in self._tables]
+        self._geometry = make_geometry(
+            shapes, policy, load_factor, capacity_bytes, placement, feature_table_map
+        )
+        self._raises = check_choice("on_bad_input", on_bad_input, ("raise", "skip")) == "raise"
+        dims = [self._tables[number].dim for number in self._geometry.feature_tables]
+        self._dims, self._columns, self._features = sorted(set(dims)), sum(dims), len(dims)
+        with context_on(device) as context:
+            self._device = context.device
+            self._storage = new_storage(context, self._geometry, self._tables)
+        self._options: dict[str, Any] = {
+            "device": self._device,
+            "policy": policy,
+            "load_factor": load_factor,
+            "capacity_bytes": capacity_bytes,
+            "placement": ["device" if key < 0 else "cache" for key in self._geometry.first_keys],
+            "feature_table_map": self._geometry.feature_tables,
+            "on_bad_input": on_bad_input,
+        }
+        self._plans = new_plans()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the same tables and options, and starts empty."""
+        return functools.partial(EmbeddingCache, **self._options), (self._tables,)
+
+    @staticmethod
+    def estimate_nbytes(
+        shapes: Sequence[tuple[int, int, str]],
+        *,
+        device: Any = "cpu",
+        policy: str = "lru",
+        load_factor: float = 0.2,
+        capacity_bytes: int | None = None,
+        placement: str | Sequence[str] = "cache",
+        feature_table_map: Sequence[int] | None = None,
+        on_bad_input: str = "raise",
+    ) -> int:
+        """The `nbytes` of a cache of tables with these ``(rows, dim, row_type)``, on any device."""
+        return make_geometry(
+            shapes, policy, load_factor, capacity_bytes, placement, feature_table_map
+        ).nbytes
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the cache's rows and their metadata, without the "device" tables."""
+        return self._geometry.nbytes
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @planned_for("self")
+    def lookup(
+        self,
+        indices: Array,
+        offsets: Array,
+        *,
+        mode: str = "sum",
+        weights: Array | None = None,
+        dtype: Any = "float32",
+        out: Array | None = None,
+    ) -> Array:
+        """Pool each bag's rows, fetching those that the cache lacks.
+
+        Bags are feature-major: with a batch of B, bag ``f * B + b`` is
+        ``indices[offsets[f * B + b]:offsets[f * B + b + 1]]``. Index -1 adds nothing. `weights`
+        multiply the rows. "sum" and "mean" give ``[B, total dim]``; "none" gives
+        ``[len(indices), dim]`` and ignores `weights`.
+        """
+        mode, dtype = check_choice("mode", mode, MODES), parse_dtype("dtype", dtype, FLOATS)
+        if mode == "none" and len(self._dims) > 1:
+            raise ValueError(f"mode is 'none' with dims {self._dims}; expected one dim for all")
+        with self._context(indices, offsets) as context:
+            indices, offsets, batch = self._read_bags(context, indices, offsets)
+            if weights is not None:
+                weights = context.small("weights", weights, FLOATS)
+                check_shape("weights", weights, indices.shape)
+            shape = (indices.size, self._dims[0]) if mode == "none" else (batch, self._columns)
+            bags = indices.size if mode == "none" else offsets.size - 1
+            output = Output(
+                context, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
+            )
+            with context.holding(self._storage.lock), self._storage.serialized(context):
+                request, _staged = _probe_and_populate(
+                    context, self._storage, indices, offsets, batch, True, self._raises
+                )
+                if bags:
+                    factors = nl.ABSENT if weights is None or mode == "none" else weights
+                    pooling = Pooling(
+                        factors, nl.floats(output.target), shape[1], MODES.index(mode)
+                    )
+                    BACKENDS[context].launch_pool(context, request, pooling, bags, self._dims[-1])
+            return output.deliver()
+
+    @planned_for("self")
+    def prefetch(self, indices: Array, offsets: Array) -> None:
+        """Fetch the rows of a later `lookup`. In the statistics, only `rows_fetched` counts."""
+        with self._context(indices, offsets) as context:
+            bags = self._read_bags(context, indices, offsets)
+            with context.holding(self._storage.lock), self._storage.serialized(context):
+                _staged = _probe_and_populate(context, self._storage, *bags, False, self._raises)
+
+    def update(self, table_number: int, rows: Array, values: Array) -> None:
+        """Set these rows of a table to the floats `values`, ``[len(rows), dim]``.
+
+        It writes `table.data`, and every copy in any cache of that table. Of a row that is named
+        twice, the last values stay. On a GPU, this waits for earlier calls.
+        """
+        number = check_integer("table_number", table_number, 0, len(self._tables) - 1)
+        table = self._tables[number]
+        if not is_writable(table):
+            raise ValueError(f"table {number} is read-only; expected writable data")
+        with self._context(rows, values) as context:
+            _refuse_capture(context, "update is called", "it before or after")
+        rows, values = to_host("rows", rows, INTEGERS), to_host("values", values, FLOATS)
+        check_ndim("rows", rows, 1)
+        check_shape("values", values, (len(rows), table.dim))
+        if (is_bad := (rows < 0) | (rows >= table.rows)).any():
+            raise IndexError(
+                f"rows[{is_bad.argmax()}] is {rows[is_bad.argmax()]}; expected a row of "
+                f"table {number}, which has {table.rows}"
+            )
+        values = values.astype(FLOAT64) if values.dtype.kind == "i" else values
+        data = EmbeddingTable.from_float(values, table.row_type, row_alignment=1).data
+        distinct, last = np.unique(rows[::-1].astype(INT64), return_index=True)
+        write_through(table, distinct, data[::-1][last])
+
+    def stats(self) -> CacheStats:
+        """The counts so far. On a GPU, this waits for earlier calls."""
+        with (
+            context_on(self._device) as context,
+            self._storage.lock,
+            self._storage.serialized(context),
+        ):
+            counters = context.download(self._storage.counters).tolist()
+        return CacheStats(*(counters[at] for at in _STATS))
+
+    def reset(self) -> None:
+        """Empty the cache and zero its statistics."""
+        with (
+            context_on(self._device) as context,
+            self._storage.lock,
+            self._storage.serialized(context),
+        ):
+            self._storage.clear(context)
+
+    def _context(self, indices: Array, offsets: Array) -> Context:
+        for_torch = is_torch(indices) or is_torch(offsets)
+        return context_on(self._device, for_torch, trace_of(indices, offsets))
+
+    def _read_bags(
+        self, context: Context, indices: Array, offsets: Array
+    ) -> tuple[Buffer, Buffer, int]:
+        indices = context.small("indices", indices, INTEGERS)
+        offsets = context.small("offsets", offsets, INTEGERS)
+        check_ndim("indices", indices, 1)
+        check_ndim("offsets", offsets, 1)
+        batch = batch_of(offsets.size, self._features)
+        if self._raises:
+            _refuse_capture(context, "on_bad_input is 'raise'", "'skip', which never waits")
+        if self._storage.staged:
+            _refuse_capture(context, "a table is memory-mapped", "tables that the GPU can read")
+        return indices, offsets, batch
+
+
+def _refuse_capture(context: Context, what: str, expected: str) -> None:
+    if context.is_capturing:
+        raise ValueError(f"{what} during graph capture; expected {expected}")
+
+
+def _probe_and_populate(
+    context: Context,
+    storage: Storage,
+    indices: Buffer,
+    offsets: Buffer,
+    batch: int,
+    updates_stats: bool,
+    raises: bool,
+) -> tuple[Request, Any]:
+    """Give each index its row's address, inside `storage.serialized`.
+
+    The second result keeps staged rows alive. With `raises`, bad input is refused before any row or
+    statistic changes.
+    """
+    count, backend, staged = indices.size, BACKENDS[context], None
+    capacity = count if storage.geometry.sets else 0
+    starts, addresses, memory = context.scratch(
+        INT64.itemsize * offsets.size, INT64.itemsize * count, scratch_bytes(capacity)
+    )
+    features, scratch = storage.features, Scratch(memory, capacity)
+    sizes = count, features.shape[0], batch
+    request = Request(features.address, nl.integers(indices), starts, addresses, *sizes)
+    args = LookupArgs(storage.state, request, nl.integers(offsets), scratch, updates_stats)
+    backend.launch_begin(context, args._replace(updates_stats=0) if raises else args)
+    if raises:
+        backend.launch_check(context, args)
+        counters = context.download(storage.counters)
+        context.call(_raise_if_bad, counters, storage, indices.array, offsets.array, batch)
+    backend.launch_probe(context, args)
+    if storage.staged and capacity:
+        staged = backend.stage_rows(context, args.state, args.scratch, storage.staged)
+    backend.launch_populate(context, args)
+    return request, staged
+
+
+def _raise_if_bad(
+    counters: np.ndarray, storage: Storage, indices: Array, offsets: Array, batch: int
+) -> None:
+    bad_offset = counters.item(metadata.FIRST_BAD_OFFSET)
+    bad_index = counters.item(metadata.FIRST_BAD_INDEX)
+    if bad_offset == bad_index == metadata.NOWHERE:
+        return
+    indices, offsets = to_host("indices", indices, INTEGERS), to_host("offsets", offsets, INTEGERS)
+    if bad_offset != metadata.NOWHERE:
+        raise ValueError(
+            f"offsets[{bad_offset}] is {offsets[bad_offset]}; expected offsets that "
+            f"start at 0, never decrease and end at len(indices), which is {indices.size}"
+        )
+    number = storage.geometry.feature_tables[bisect.bisect_right(offsets[:-1:batch], bad_index) - 1]
+    raise IndexError(
+        f"indices[{bad_index}] is {indices[bad_index]}; expected -1 or a row of "
+        f"table {number}, which has {storage.tables[number].rows}"
+    )

@@ -1,0 +1,198 @@
+"""Adding up each bag's rows on the CPU."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbakern.cache import requests
+from numbakern.cache.pool import Pooling, describe_bag
+from numbakern.cache.requests import Request
+from numbakern.cache.row_types import HEADER_BYTES
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.lang import Pointer, f32, i64, u8, u16, u32
+
+#: Columns that are summed in one go. Wider rows take several.
+_TILE_COLUMNS = 1024
+#: How many rows ahead to prefetch into L1, a line at a time between the additions.
+_ROWS_AHEAD = 8
+#: How far ahead to ask L2 for a tile's rows all at once. Each is on another page, and only
+#: prefetches that stand close together have their addresses translated in parallel.
+_PAGES_AHEAD = 64
+#: Of a longer row, only this much is asked for then.
+_EARLY_BYTES = 1024
+#: With short bags, writing the result is the larger part.
+_BAGS_AHEAD = 4
+#: About how many rows a task adds up.
+_TASK_ROWS = 2048
+#: Rows are added a tile of this many at a time, to sums that stay in registers meanwhile.
+_TILE_ROWS = 32
+#: The vectors of sums in registers.
+_REGISTERS = 8
+#: A row takes this long, and a nanosecond more for so many columns.
+_ROW_NANOSECONDS, _COLUMNS_PER_NANOSECOND = 10, 8
+_sums, _held_sums = nl.local_array(f32, _TILE_COLUMNS), nl.local_array(nl.FloatVec, _REGISTERS)
+
+
+class _Tile(NamedTuple):
+    addresses: Pointer[i64]
+    later_addresses: Pointer[i64]
+    weights: Pointer[f32]  # or null
+    size: i64
+
+
+def _make_float_decoder(stored: Any, widen: Callable[..., Any]) -> tuple[Any, Any, Any]:
+    """Make ``header(row)``, which gives a scale and a bias, and ``vector(row, column)`` and
+    ``scalar(row, column)``, which give the values that those apply to.
+    """
+    Stored = nl.Vec(stored)
+    return (
+        nl.device_function(lambda row: (f32(1), f32(0))),
+        nl.device_function(
+            lambda row, column: widen(
+                nl.resize(u32, nl.load(Stored, nl.cast(row, stored) + column))
+            )
+        ),
+        nl.device_function(lambda row, column: widen(nl.cast(row, stored)[column])),
+    )
+
+
+def _make_integer_decoder(bits: int) -> tuple[Any, Any, Any]:
+    """`_make_float_decoder`, for rows of codes."""
+    load_codes, mask = nl.unpack_bits(bits), 2**bits - 1
+
+    @nl.device_function
+    def vector(row: Pointer[u8], column: i64) -> Any:
+        return nl.to_float(load_codes(row + (HEADER_BYTES + (column * bits >> 3))))
+
+    @nl.device_function
+    def scalar(row: Pointer[u8], column: i64) -> f32:
+        return nl.to_float(row[HEADER_BYTES + (column * bits >> 3)] >> (column * bits & 7) & mask)
+
+    return nl.device_function(lambda row: nl.halves_to_floats(nl.cast(row, u32)[0])), vector, scalar
+
+
+def _make_add_tile(bits: int, header: Any, vector: Any, scalar: Any) -> Callable[..., Any]:
+    """Make ``add_tile(tile, sums, start, width)``, for `width` columns from `start`."""
+    header_bytes = HEADER_BYTES if bits <= 8 else 0
+
+    @nl.device_function
+    def factors(tile: _Tile, number: i64) -> tuple[f32, f32]:
+        scale, bias = header(nl.cast(tile.addresses[number], u8))
+        if not nl.address_of(tile.weights):
+            return scale, bias
+        weight = tile.weights[number]
+        return scale * weight, bias * weight if header_bytes else bias
+
+    @nl.device_function
+    def add_vectors(tile: _Tile, sums: Pointer[f32], column: i64, vectors: i64) -> None:
+        # `column` is whole vectors already. Masking it shows that to the compiler.
+        held, biases, column = _held_sums(), f32(0), column & -nl.LANES
+        last_byte = header_bytes + ((column + vectors * nl.LANES) * bits >> 3) - 1
+        for i in nl.unroll(_REGISTERS):
+            if i < vectors:
+                held[i] = nl.load(nl.FloatVec, sums + i * nl.LANES)
+        for number in nl.span(0, tile.size, 1):
+            later = nl.cast(tile.later_addresses[number] + last_byte, u8)
+            for line in nl.unroll(_REGISTERS * nl.LANES * bits // 8 // nl.CACHE_LINE + 1):
+                if line * nl.CACHE_LINE < vectors * nl.LANES * bits // 8:
+                    nl.prefetch(later + -line * nl.CACHE_LINE)
+            if tile.addresses[number]:
+                scale, bias = factors(tile, number)
+                row, biases = nl.cast(tile.addresses[number], u8), biases + bias
+                for i in nl.unroll(_REGISTERS):
+                    if i < vectors:
+                        held[i] = nl.fma(vector(row, column + i * nl.LANES), scale, held[i])
+        for i in nl.unroll(_REGISTERS):
+            if i < vectors:
+                nl.store(sums + i * nl.LANES, held[i] + biases)
+
+    @nl.device_function
+    def add_tile(tile: _Tile, sums: Pointer[f32], start: i64, width: i64) -> None:
+        wide, whole = width & -(_REGISTERS * nl.LANES), width & -nl.LANES
+        for at in nl.span(0, wide, _REGISTERS * nl.LANES):
+            add_vectors(tile, sums + at, start + at, _REGISTERS)
+        for at in nl.span(wide, whole, nl.LANES):
+            add_vectors(tile, sums + at, start + at, 1)
+        for number in nl.span(0, tile.size if whole < width else 0, 1):
+            nl.prefetch(nl.cast(tile.later_addresses[number], u8) + ((start + whole) * bits >> 3))
+            if tile.addresses[number]:
+                scale, bias = factors(tile, number)
+                for at in nl.span(whole, width, 1):
+                    sums[at] += nl.fma(
+                        scalar(nl.cast(tile.addresses[number], u8), start + at), scale, bias
+                    )
+
+    return add_tile
+
+
+_add_fp32 = _make_add_tile(32, *_make_float_decoder(u32, nl.word_to_float))
+_add_fp16 = _make_add_tile(16, *_make_float_decoder(u16, nl.half_to_float))
+_add_int8, _add_int4, _add_int2 = (
+    _make_add_tile(bits, *_make_integer_decoder(bits)) for bits in (8, 4, 2)
+)
+
+
+@nl.device_function
+def _tile_at(request: Request, pooling: Pooling, first: i64, end: i64, last_byte: i64) -> _Tile:
+    size = min(end - first, _TILE_ROWS)
+    later = request.addresses + min(first + _ROWS_AHEAD, request.positions - size)
+    far = request.addresses + min(first + _PAGES_AHEAD, request.positions - size)
+    for number in nl.span(0, size, 1):
+        for at in nl.span(0, last_byte, nl.CACHE_LINE):
+            nl.prefetch_far(nl.cast(far[number], u8) + at)
+        nl.prefetch_far(nl.cast(far[number], u8) + last_byte)
+    weights = pooling.weights + first if nl.address_of(pooling.weights) else pooling.weights
+    return _Tile(request.addresses + first, later, weights, size)
+
+
+@nl.device_function
+def _write(pooling: Pooling, start: i64, sums: Pointer[f32], width: i64, factor: f32) -> None:
+    whole = width & -nl.LANES if pooling.out.code == nl.FLOAT32_CODE else 0
+    for at in nl.span(0, whole, nl.LANES):
+        out = nl.cast(pooling.out.data, f32) + (start + at)
+        nl.prefetch(out + _BAGS_AHEAD * pooling.columns)
+        nl.store(out, nl.load(nl.FloatVec, sums + at) * factor)
+    for at in range(whole, width):
+        nl.write_float(pooling.out, start + at, sums[at] * factor)
+
+
+@jit.CpuKernel
+def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bags: i64) -> None:
+    """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
+
+    pooling.out: [batch, columns], or [positions, columns] without pooling. A task owns `task_bags`
+    bags, and their parts of the result.
+    """
+    sums = _sums()
+    for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
+        feature, first, end, start, factor = describe_bag(request, pooling, bag)
+        last_byte = min(feature[requests.ROW_BYTES], _EARLY_BYTES) - 1
+        for column in nl.span(0, feature[requests.DIM], _TILE_COLUMNS):
+            width = min(feature[requests.DIM] - column, _TILE_COLUMNS)
+            for at in nl.span(0, width, nl.LANES):
+                nl.store(sums + at, nl.splat(nl.FloatVec, 0))
+            for position in range(first, end, _TILE_ROWS):
+                tile = _tile_at(request, pooling, position, end, last_byte)
+                if feature[requests.BITS] == 8:
+                    _add_int8(tile, sums, column, width)
+                elif feature[requests.BITS] == 4:
+                    _add_int4(tile, sums, column, width)
+                elif feature[requests.BITS] == 2:
+                    _add_int2(tile, sums, column, width)
+                elif feature[requests.BITS] == 16:
+                    _add_fp16(tile, sums, column, width)
+                else:
+                    _add_fp32(tile, sums, column, width)
+            _write(pooling, start + column, sums, width, factor)
+
+
+def launch_pool(
+    context: CpuContext, request: Request, pooling: Pooling, bags: int, widest: int
+) -> None:
+    task_bags = max(_TASK_ROWS * bags // (request.positions + bags), 1)
+    nanoseconds = (request.positions + bags) * (
+        _ROW_NANOSECONDS + widest // _COLUMNS_PER_NANOSECOND
+    )
+    tasks = nl.ceil_div(bags, task_bags)
+    context.launch(pool_bags, tasks, nanoseconds, request, pooling, bags, task_bags)

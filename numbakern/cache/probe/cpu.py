@@ -1,0 +1,201 @@
+"""The probe step on the CPU, which compares all of a set's tags as one vector."""
+
+from typing import NamedTuple
+
+from numbakern.cache import metadata, requests
+from numbakern.cache.metadata import (
+    AHEAD,
+    WAYS,
+    State,
+    is_lfu,
+    record_hit,
+    row_in_slot,
+    set_and_tag,
+)
+from numbakern.cache.misses import CONTROL_WORDS, MISS_COUNT, Scratch, misses_in, record_miss
+from numbakern.cache.probe import BAD, CACHED, clamp_offset, classify
+from numbakern.cache.requests import LookupArgs, Request, feature_at
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.lang import Pointer, i32, i64, u32, u64
+
+#: For each position, with and without a cache to search.
+_CACHED_NANOSECONDS, _RESIDENT_NANOSECONDS = 10, 1
+_FEATURE_BYTES = 8 * requests.FIELDS
+_Tags = nl.Vec(u32, WAYS)
+
+
+class _Candidates(NamedTuple):
+    """Positions whose rows may be in the cache."""
+
+    positions: Pointer[i64]
+    keys: Pointer[i64]
+    sets: Pointer[i32]
+    tags: Pointer[u32]
+
+
+_candidates = nl.local_struct(_Candidates, **dict.fromkeys(_Candidates._fields, nl.TASK_ITEMS))
+
+
+@jit.CpuKernel
+def begin_lookup(
+    task: i64,
+    state: State,
+    request: Request,
+    offsets: nl.Integers,
+    scratch: Scratch,
+    updates_stats: i32,
+) -> None:
+    """Start a call: advance the clock, clear the misses, and repair the offsets.
+
+    offsets, request.starts: [bags + 1]. One task does it all.
+    """
+    counters, bags, start = state.counters, request.feature_count * request.batch, 0
+    counters[metadata.CLOCK] += 1
+    counters[metadata.FIRST_BAD_OFFSET] = counters[metadata.FIRST_BAD_INDEX] = metadata.NOWHERE
+    for word in range(CONTROL_WORDS):
+        misses_in(scratch).control[word] = 0
+    for number in range(bags + 1):
+        clamped, is_bad = clamp_offset(offsets, number, bags, request.positions)
+        start = max(start, clamped)
+        request.starts[number] = start
+        if is_bad:
+            counters[metadata.FIRST_BAD_OFFSET] = min(counters[metadata.FIRST_BAD_OFFSET], number)
+            counters[metadata.BAD_INPUTS] += updates_stats
+
+
+@nl.device_function
+def _feature_range(request: Request, first: i64, end: i64) -> tuple[Pointer[i64], i64]:
+    """The feature of position `first`, and where its positions stop, or `end`."""
+    feature = feature_at(request, first)
+    number = (nl.address_of(feature) - nl.address_of(request.features)) // _FEATURE_BYTES
+    return feature, min(request.starts[(number + 1) * request.batch], end) if request.batch else end
+
+
+@jit.CpuKernel
+def check_indices(task: i64, state: State, request: Request) -> None:
+    """Lower the counter `FIRST_BAD_INDEX` to the first position whose index is out of range.
+
+    request.indices: [positions]. A task owns a range of positions.
+    """
+    first, end = task * nl.TASK_ITEMS, min((task + 1) * nl.TASK_ITEMS, request.positions)
+    while first < end:
+        feature, stop = _feature_range(request, first, end)
+        for position in range(first, stop):
+            index = nl.read_integer(request.indices, position)
+            if classify(request, feature, position, index)[0] == BAD:
+                nl.atomic_unsigned_min(state.counters + metadata.FIRST_BAD_INDEX, position)
+                return
+        first = stop
+
+
+@nl.device_function
+def _address_resident_rows(request: Request, feature: Pointer[i64], first: i64, end: i64) -> i64:
+    """`classify` in a loop that can be vectorized. Give the number of bad indices."""
+    rows, start, stride, bad = (
+        feature[requests.ROWS],
+        feature[requests.ADDRESS],
+        feature[requests.STRIDE],
+        0,
+    )
+    indices = nl.Integers(request.indices.data, request.indices.wide, i32(1), 0)
+    for position in range(first, end):
+        index = nl.read_integer(indices, position)
+        request.addresses[position] = start + index * stride if u64(index) < u64(rows) else 0
+        bad += u64(index + 1) > u64(rows)
+    return bad
+
+
+@nl.device_function
+def _search_sets(state: State, request: Request, candidates: _Candidates, count: i64) -> i64:
+    """Point the hits at their slots, move the misses to the front, and give their number."""
+    now, missed = u32(state.counters[metadata.CLOCK]), 0
+    for number in range(count):
+        later = candidates.sets[min(number + AHEAD, count - 1)] * WAYS
+        for half in (later, later + WAYS // 2):
+            nl.prefetch(state.tags + half)
+            nl.prefetch(state.stamps + half)
+            if is_lfu(state):
+                nl.prefetch(state.uses + half)
+        first = candidates.sets[number] * WAYS
+        matches = nl.lanes_to_bits(nl.load(_Tags, state.tags + first) == candidates.tags[number])
+        if matches:
+            slot = first + nl.trailing_zeros(matches)
+            record_hit(state, slot, now)
+            request.addresses[candidates.positions[number]] = nl.address_of(
+                row_in_slot(state, slot)
+            )
+        else:
+            candidates.positions[missed] = candidates.positions[number]
+            candidates.keys[missed], candidates.sets[missed] = (
+                candidates.keys[number],
+                candidates.sets[number],
+            )
+            missed += 1
+    return missed
+
+
+@jit.CpuKernel
+def probe_rows(
+    task: i64, state: State, request: Request, scratch: Scratch, updates_stats: i32
+) -> None:
+    """Give each position its row's address, stamp the hits, and list the misses.
+
+    request.indices, request.addresses: [positions]. A task owns a range of positions. Tags are only
+    read.
+    """
+    first, end = task * nl.TASK_ITEMS, min((task + 1) * nl.TASK_ITEMS, request.positions)
+    misses, candidates, hits, missed, bad = misses_in(scratch), _candidates(), 0, 0, 0
+    while first < end:
+        feature, stop = _feature_range(request, first, end)
+        if feature[requests.FIRST_KEY] < 0 and request.batch and first >= request.starts[0]:
+            first, bad = stop, bad + _address_resident_rows(request, feature, first, stop)
+            continue
+        count = 0
+        for position in range(first, stop):
+            index = nl.read_integer(request.indices, position)
+            kind, key, request.addresses[position] = classify(request, feature, position, index)
+            bad += kind == BAD
+            if kind == CACHED:
+                candidates.positions[count], candidates.keys[count] = position, key
+                candidates.sets[count], candidates.tags[count] = set_and_tag(key, state.sets)
+                count += 1
+        new_misses = _search_sets(state, request, candidates, count)
+        start = nl.atomic_add(misses.control + MISS_COUNT, new_misses) if new_misses else 0
+        for i in range(new_misses):
+            at, key, set_index = candidates.positions[i], candidates.keys[i], candidates.sets[i]
+            record_miss(
+                misses,
+                start + i,
+                at,
+                key,
+                set_index,
+                request.addresses[at],
+                feature[requests.ROW_BYTES],
+            )
+        first, hits, missed = stop, hits + count - new_misses, missed + new_misses
+    for counter, amount in (
+        (metadata.HITS, hits),
+        (metadata.MISSES, missed),
+        (metadata.BAD_INPUTS, bad),
+    ):
+        if updates_stats and amount:
+            nl.atomic_add(state.counters + counter, amount)
+
+
+def launch_begin(context: CpuContext, args: LookupArgs) -> None:
+    context.launch(begin_lookup, 1, 0, *args)
+
+
+def launch_check(context: CpuContext, args: LookupArgs) -> None:
+    positions = args.request.positions
+    tasks = nl.ceil_div(positions, nl.TASK_ITEMS)
+    context.launch(check_indices, tasks, positions, args.state, args.request)
+
+
+def launch_probe(context: CpuContext, args: LookupArgs) -> None:
+    state, request, _, scratch, updates_stats = args
+    nanoseconds = (_CACHED_NANOSECONDS if state.sets else _RESIDENT_NANOSECONDS) * request.positions
+    tasks = nl.ceil_div(request.positions, nl.TASK_ITEMS)
+    context.launch(probe_rows, tasks, nanoseconds, state, request, scratch, updates_stats)

@@ -1,0 +1,105 @@
+"""What `lookup` returns, which never depends on what is cached."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import numbakern as nk
+from tests.cache import reference
+from tests.cache.caches import tens
+from tests.cache.reference import ROW_TYPES
+
+pytestmark = pytest.mark.kernels
+
+
+def random_bags(rng, rows_by_feature, batch, longest):
+    lengths = rng.integers(0, longest + 1, (len(rows_by_feature), batch))
+    indices = [
+        rng.integers(-1, rows, sum(some))
+        for rows, some in zip(rows_by_feature, lengths, strict=True)
+    ]
+    return np.concatenate(indices), np.append(0, lengths.cumsum())
+
+
+TABLES = st.tuples(
+    st.sampled_from([1, 40, 700]),
+    st.sampled_from(
+        [1, 3, 4, 13, 16, 33, 128, 130, 1030]
+    ),  # around a quad, a vector, a warp, a tile
+    st.sampled_from(ROW_TYPES),
+    st.sampled_from([1, 16]),
+    st.sampled_from(["cache", "cache", "device"]),
+)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "none"])
+@given(
+    shapes=st.lists(TABLES, min_size=1, max_size=4),
+    load_factor=st.sampled_from([0, 0.2, 1]),
+    policy=st.sampled_from(["lru", "lfu"]),
+    is_weighted=st.booleans(),
+    index_dtype=st.sampled_from([np.int32, np.int64]),
+    seed=st.integers(0, 1000),
+)
+def test_any_mix_of_tables_matches_plain_pooling(
+    device, mode, shapes, load_factor, policy, is_weighted, index_dtype, seed
+):
+    rng, tables = np.random.default_rng(seed), []
+    for rows, dim, row_type, alignment, _ in shapes:
+        values = rng.standard_normal((rows, shapes[0][1] if mode == "none" else dim))
+        tables.append(nk.EmbeddingTable.from_float(values, row_type, row_alignment=alignment))
+    features = [*rng.permutation(len(tables)).tolist(), 0]
+    options = {"placement": [shape[-1] for shape in shapes], "feature_table_map": features}
+    cache = nk.EmbeddingCache(
+        tables, device=device.name, load_factor=load_factor, policy=policy, **options
+    )
+    values = [reference.decode(tables[number]) for number in features]
+    # A GPU shares out long bags in another way, and their sums round more often.
+    for longest, tolerance in ((70, 1e-4), (3, 1e-4), (70, 1e-4), (300, 2e-4)):
+        indices, offsets = random_bags(
+            rng, [len(table) for table in values], int(rng.integers(1, 9)), longest
+        )
+        weights = rng.standard_normal(len(indices), np.float32) if is_weighted else None
+        found = cache.lookup(
+            device.array(indices, index_dtype),
+            device.array(offsets, index_dtype),
+            mode=mode,
+            weights=None if weights is None else device.array(weights),
+        )
+        expected = reference.pool(values, indices, offsets, mode, weights)
+        np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=tolerance)
+
+
+@pytest.mark.parametrize("row_type", ROW_TYPES)
+def test_a_skipped_index_adds_nothing_whatever_its_weight(device, row_type):
+    weights = [np.nan, 2, np.inf]
+    found = tens(device, row_type).lookup([-1, 1, -1], [0, 3], weights=weights)
+    assert found.tolist() == [[20] * 4]
+
+
+@pytest.mark.parametrize("load_factor", [0.001, 0.3])
+def test_a_large_request_with_heavy_duplicates(device, load_factor):
+    """A GPU pins tables this large in place. The request spans many blocks and tasks."""
+    rng = np.random.default_rng(0)
+    tables = [
+        nk.EmbeddingTable.from_float(rng.standard_normal((30_000, 64)), "int8") for _ in range(2)
+    ]
+    caches = [
+        nk.EmbeddingCache(tables, device=device.name, load_factor=load_factor) for _ in range(2)
+    ]
+    values, offsets = [reference.decode(table) for table in tables], np.arange(0, 300_001, 100)
+    for cache in (*caches, caches[0]):
+        indices = rng.zipf(1.1, 300_000) * 7919 % 30_000
+        found = device.numpy(cache.lookup(device.array(indices), device.array(offsets)))
+        np.testing.assert_allclose(
+            found, reference.pool(values, indices, offsets), rtol=1e-5, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_result_dtypes_and_out(device, dtype):
+    out = device.array(np.zeros((1, 4), dtype))
+    assert tens(device).lookup([1, 2], [0, 2], weights=[2, 1], dtype=dtype, out=out) is out
+    assert device.numpy(out).astype(float).tolist() == [[120] * 4]
