@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType
@@ -101,7 +102,11 @@ def planned(function: Function, owner: str = "") -> Function:
     # The same signature spares packing keywords, which would take as long as a plan's guards.
     bare = [p.replace(default=p.empty, annotation=p.empty) for p in parameters.values()]
     given = "{" + ", ".join(f"{name!r}: {name}" for name in parameters) + "}"
+    keywords = ", ".join(f"{name}={name}" for name in parameters)
     body = [
+        # torch.compile must not look inside, where it would take addresses for constants.
+        "if 'torch._dynamo' in modules and modules['torch'].compiler.is_dynamo_compiling():",
+        f"    return modules['torch'].compiler.disable(itself)({keywords})",
         f"try: plans = {f'{owner}._plans[key]' if owner else 'shared'}",
         "except AttributeError: plans = Plans()",
         "for plan in plans:",
@@ -110,8 +115,9 @@ def planned(function: Function, owner: str = "") -> Function:
         f"return on_miss(plans, {given})",
     ]
     scope = {"key": function.__name__, "shared": Plans(), "Plans": Plans, "MISSED": _MISSED}
-    scope["on_miss"] = functools.partial(_on_miss, function, owner)
+    scope |= {"on_miss": functools.partial(_on_miss, function, owner), "modules": sys.modules}
     call = _define(function.__name__, str(inspect.Signature(bare))[1:-1], body, scope)
+    scope["itself"] = call
     call.__defaults__, call.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return cast(Function, functools.update_wrapper(call, function))
 

@@ -155,3 +155,15 @@ def test_plans_keep_no_argument_or_owner_alive():
         assert [reference() for reference in references] == [None] * 4
     finally:
         gc.enable()
+
+
+def test_torch_compile_runs_calls_between_its_graphs(device, torch):
+    w = nk.quantize(torch.eye(32, device=device.name), "q8_0")
+
+    def step(x):
+        return nk.sample(2 * nk.quantized_linear(x + 1, w), temperature=0) + 1
+
+    compiled = torch.compile(step, backend="eager")
+    with torch.inference_mode():
+        for rows in (2, 3, 4):
+            assert compiled(torch.eye(rows, 32, device=device.name)).tolist() == [1, 2, 3, 4][:rows]
