@@ -26,13 +26,13 @@ from numbakern.runtime.host.dispatch import Backends
 from numbakern.runtime.host.output import Output
 from numbakern.runtime.host.tracing import fixed
 from numbakern.sampling.ordering import LARGEST_VOCABULARY
-from numbakern.sampling.plan import Draws, Filters, Tokens
-from numbakern.sampling.rows import Batch, divide
+from numbakern.sampling.rows import MASK_BITS, Batch, split_row
+from numbakern.sampling.settings import Draws, Filters, Tokens
 from numbakern.sampling.weighting import Weighting
 
 BACKENDS = Backends("numbakern.sampling")
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-MOST_TASKS = 2**31 - 1  # a launch's most blocks
+MAX_TASKS = 2**31 - 1  # a launch's most blocks
 _ORDERS = ("top_k_first", "joint")
 #: The arguments of `Arguments.filters`, in order.
 Settings = tuple[Any, Any, Any, Any, bool]
@@ -82,7 +82,7 @@ class Arguments:
                 f"with a vocabulary V from 1 to {LARGEST_VOCABULARY}"
             )
         self.row_count = math.prod(shape[:-1])
-        if self.row_count > MOST_TASKS:
+        if self.row_count > MAX_TASKS:
             raise ValueError(f"{name} has shape {shape}; expected under 2**31 rows")
         self.context, self.rows, self.vocabulary = context, nl.IN_ORDER, vocabulary
         self.output_shape = self.row_shape = shape[:-1]
@@ -124,9 +124,9 @@ class Arguments:
                 allowed = self.context.dense(allowed, INT32)
             check_dtype("bitmask", allowed.dtype, (INT32, UINT32))
             words = fixed(allowed.shape[-1])
-            length = min(vocabulary, 32 * words)
+            length = min(vocabulary, MASK_BITS * words)
         rows = self.row_count
-        return Batch(self.values, allowed, rows, words, vocabulary, length, *divide(vocabulary))
+        return Batch(self.values, allowed, rows, words, vocabulary, length, *split_row(vocabulary))
 
     def real(self, name: str, value: Any, lowest: float, highest: float) -> nl.Setting:
         """A setting for all rows, which must be in range, or for each."""

@@ -1,5 +1,6 @@
 """The sampling kernels on the CPU, and their launches. A task owns a row, or shares one."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,38 +10,67 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
-from numbakern.sampling.cpu_passes import passes_for
-from numbakern.sampling.cpu_sharing import UNSHARED, Sharing, join, sharing_for
-from numbakern.sampling.cpu_strips import new_work
-from numbakern.sampling.inversion import Given, inverter, search_sums
-from numbakern.sampling.nan_scan import SCANNED, nan_scanner
-from numbakern.sampling.penalizing import TILE, Penalties, penalizer
-from numbakern.sampling.plan import Draws, Filters, Tokens, planner, write_token
-from numbakern.sampling.ranking import ranker
-from numbakern.sampling.rewriting import Chosen, keeper, normalizer
+from numbakern.sampling.draw import make_draw_and_seek
+from numbakern.sampling.draw.cpu import make_descend
+from numbakern.sampling.epilogue import ChosenIds, make_filter_row, make_softmax_row
+from numbakern.sampling.epilogue.cpu import make_write_row
+from numbakern.sampling.inverse_cdf import GivenUniforms, make_inverse_cdf, search_sums
+from numbakern.sampling.nan_scan import SCAN_CHUNK, make_nan_scan
+from numbakern.sampling.penalties import PENALTY_CHUNK, Penalties, make_penalize
+from numbakern.sampling.radix_select.cpu import make_exact_cut
+from numbakern.sampling.reduce.cpu import make_reduce_row, total_weight
+from numbakern.sampling.rejection.cpu import make_rejection
 from numbakern.sampling.rows import Batch
-from numbakern.sampling.rules import token_chooser
-from numbakern.sampling.shortlist import LONGEST_SHORTLIST
-from numbakern.sampling.speculation import Chains, Verdicts, verifier
+from numbakern.sampling.rows.cpu import UNSHARED, Sharing, join, new_work, sharing_for
+from numbakern.sampling.sampler import make_sample_row
+from numbakern.sampling.settings import Draws, Filters, Tokens, make_read_request, write_token
+from numbakern.sampling.speculative import Chains, Verdicts, make_verify
+from numbakern.sampling.steps import MAX_CANDIDATES, Steps
+from numbakern.sampling.topk.any_k import make_top_k_row
+from numbakern.sampling.topk.cpu import make_candidate_steps, make_top_k
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
 
 _TOKENS_PER_NANOSECOND, _NANOSECONDS_PER_ROW = 4, 500
-_penalize, _scan_for_nan = penalizer(nl.SINGLE_THREAD), nan_scanner(nl.SINGLE_THREAD)
+_penalize, _scan_for_nan = make_penalize(nl.SINGLE_THREAD), make_nan_scan(nl.SINGLE_THREAD)
+
+
+@functools.cache
+def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
+    draw, seek = make_draw_and_seek(weighting, dtype, make_descend)
+    sum_kept, attempt = make_rejection(weighting, dtype, draw)
+    draw_candidate, candidates_cut = make_candidate_steps(weighting)
+    return Steps(
+        reduce_row=make_reduce_row(weighting, dtype),
+        sum_kept=sum_kept,
+        total_weight=total_weight,
+        draw=draw,
+        seek=seek,
+        attempt=attempt,
+        exact_cut=make_exact_cut(weighting, dtype),
+        find_candidates=make_top_k(weighting, dtype),
+        draw_candidate=draw_candidate,
+        candidates_cut=candidates_cut,
+        leads=nl.device_function(lambda: True),
+        write_row=make_write_row(weighting, dtype),
+    )
 
 
 @jit.variants(WEIGHTINGS, KERNEL_FLOATS)
-def samplers(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
-    make_plan = planner(weighting, dtype)
-    choose_token = token_chooser(weighting, passes_for(weighting, dtype))
+def make_sample_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
+    read_request = make_read_request(weighting, dtype)
+    sample_row = make_sample_row(weighting, make_steps(weighting, dtype))
 
     @jit.CpuKernel
     def sample(
         task: i64, sharing: Sharing, batch: Batch, filters: Filters, draws: Draws, tokens: Tokens
     ) -> None:
-        """The first of an output's tasks writes it."""
+        """Sample: tokens[outputs] from batch[rows, V].
+
+        An output has `sharing.parts` tasks, of which the first writes it.
+        """
         work = new_work()
         output = join(work, sharing, task, False)
-        token = choose_token(make_plan(batch, filters, draws, output), work, draws, output)
+        token = sample_row(read_request(batch, filters, draws, output), work, draws, output)
         if work.goes_on[0]:
             write_token(tokens, output, token)
 
@@ -48,32 +78,38 @@ def samplers(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
 
 
 @jit.variants(KERNEL_FLOATS)
-def inverters(dtype: np.dtype) -> jit.CpuKernel:
-    find_token = inverter(dtype, passes_for(PROBABILITIES, dtype))
+def make_inverse_cdf_kernel(dtype: np.dtype) -> jit.CpuKernel:
+    find_token = make_inverse_cdf(dtype, make_steps(PROBABILITIES, dtype))
 
     @jit.CpuKernel
-    def invert(
-        task: i64, sharing: Sharing, batch: Batch, given: Given, eps: f32, tokens: Tokens
+    def inverse_cdf(
+        task: i64, sharing: Sharing, batch: Batch, given: GivenUniforms, eps: f32, tokens: Tokens
     ) -> None:
-        """The first of an output's tasks writes it."""
+        """Inverse CDF: tokens[outputs] from probabilities[rows, V] and a uniform for each.
+
+        An output has `sharing.parts` tasks, of which the first writes it.
+        """
         work = new_work()
         output = join(work, sharing, task, False)
         token = find_token(batch, work, given, eps, output)
         if work.goes_on[0]:
             write_token(tokens, output, token)
 
-    return invert
+    return inverse_cdf
 
 
 @jit.variants(KERNEL_FLOATS)
-def verifiers(dtype: np.dtype) -> jit.CpuKernel:
-    verify_chain = verifier(dtype, passes_for(RESIDUALS, dtype))
+def make_verify_kernel(dtype: np.dtype) -> jit.CpuKernel:
+    verify_chain = make_verify(dtype, make_steps(RESIDUALS, dtype))
 
     @jit.CpuKernel
     def verify(
         task: i64, sharing: Sharing, chains: Chains, draws: Draws, verdicts: Verdicts
     ) -> None:
-        """A task owns one chain, unshared, since it may survey twice."""
+        """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
+
+        A task owns one chain, unshared, since it may reduce twice.
+        """
         work = new_work()
         verify_chain(chains, join(work, sharing, task, True), work, draws, verdicts, True)
 
@@ -81,48 +117,54 @@ def verifiers(dtype: np.dtype) -> jit.CpuKernel:
 
 
 @jit.variants(KERNEL_FLOATS)
-def normalizers(dtype: np.dtype) -> jit.CpuKernel:
-    normalize_row = normalizer(dtype, passes_for(LOGITS, dtype), nl.SINGLE_THREAD)
+def make_softmax_kernel(dtype: np.dtype) -> jit.CpuKernel:
+    softmax_row = make_softmax_row(dtype, make_steps(LOGITS, dtype), nl.SINGLE_THREAD)
 
     @jit.CpuKernel
-    def normalize(
+    def softmax(
         task: i64,
         sharing: Sharing,
         batch: Batch,
         temperature: nl.Setting,
         form: i32,
-        chosen: Chosen,
+        chosen: ChosenIds,
         target: nl.Floats,
     ) -> None:
-        """target: the shape of the batch, or of the chosen ids, whose rows are unshared."""
+        """Softmax or its logarithm: target[rows, V], or target[rows, width] at chosen ids.
+
+        A row has `sharing.parts` tasks, or with chosen ids just one.
+        """
         work = new_work()
         number = join(work, sharing, task, True)
-        normalize_row(batch, number, work, temperature, form, chosen, target)
+        softmax_row(batch, number, work, temperature, form, chosen, target)
 
-    return normalize
+    return softmax
 
 
 @jit.variants(WEIGHTINGS, KERNEL_FLOATS)
-def keepers(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
-    keep_row = keeper(weighting, dtype, passes_for(weighting, dtype))
+def make_filter_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
+    filter_row = make_filter_row(weighting, dtype, make_steps(weighting, dtype))
 
     @jit.CpuKernel
-    def keep(
+    def mask_or_renormalize(
         task: i64, sharing: Sharing, batch: Batch, filters: Filters, target: nl.Floats
     ) -> None:
-        """target: the shape of the batch. Each of a row's tasks finds the cut for itself."""
-        work = new_work()
-        keep_row(batch, join(work, sharing, task, True), work, filters, target)
+        """Mask or renormalize: target[rows, V] is what the filters keep of batch[rows, V].
 
-    return keep
+        A row has `sharing.parts` tasks, each of which finds the cut for itself.
+        """
+        work = new_work()
+        filter_row(batch, join(work, sharing, task, True), work, filters, target)
+
+    return mask_or_renormalize
 
 
 @jit.variants(KERNEL_FLOATS)
-def rankers(dtype: np.dtype) -> jit.CpuKernel:
-    rank_row = ranker(dtype, passes_for(LOGITS, dtype), nl.SINGLE_THREAD)
+def make_top_k_kernel(dtype: np.dtype) -> jit.CpuKernel:
+    top_k_row = make_top_k_row(dtype, make_steps(LOGITS, dtype), nl.SINGLE_THREAD)
 
     @jit.CpuKernel
-    def rank(
+    def top_k(
         task: i64,
         sharing: Sharing,
         batch: Batch,
@@ -130,30 +172,33 @@ def rankers(dtype: np.dtype) -> jit.CpuKernel:
         values: Pointer[u8],
         indices: Pointer[i64],
     ) -> None:
-        """values, indices: [rows, k]. A task owns one row, unshared."""
+        """Top-k: values, indices[rows, k] of batch[rows, V]. A task owns one row, unshared."""
         work = new_work()
-        rank_row(batch, join(work, sharing, task, True), work, k, values, indices)
+        top_k_row(batch, join(work, sharing, task, True), work, k, values, indices)
 
-    return rank
+    return top_k
 
 
 @jit.CpuKernel
-def searcher(
-    output: i64, sums: nl.Floats, rows: i64, length: i32, given: Given, tokens: Tokens
+def search_kernel(
+    output: i64, sums: nl.Floats, rows: i64, length: i32, given: GivenUniforms, tokens: Tokens
 ) -> None:
-    """sums: [rows, length]. A task owns one output."""
+    """Search: tokens[outputs] where ascending sums[rows, length] pass a uniform.
+
+    A task owns one output.
+    """
     write_token(tokens, output, search_sums(sums, rows, length, given, output))
 
 
 @jit.CpuKernel
-def tile_penalizer(task: i64, logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
-    """logits: [rows, vocabulary], changed in place. A task owns one tile of a row."""
+def penalties_kernel(task: i64, logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
+    """Bias and penalize logits[rows, vocabulary] in place. A task owns one chunk of a row."""
     _penalize(logits, vocabulary, penalties, task)
 
 
 @jit.CpuKernel
 def nan_finder(task: i64, values: nl.Floats, count: i64, found: Pointer[u32]) -> None:
-    """values: [count]. A task reads `SCANNED` of them."""
+    """Set found[0] if values[count] holds a NaN. A task reads `SCAN_CHUNK` of them."""
     _scan_for_nan(values, count, found, task)
 
 
@@ -172,72 +217,71 @@ def _launch_rows(
     context: CpuContext,
     kernel: jit.CpuKernel,
     rows: int,
-    passes: int,
+    reads: int,
     may_share: bool,
     batch: Any,
     *others: Any,
 ) -> None:
-    """A row takes about as long as reading it `passes` times."""
-    each = _nanoseconds(passes * batch.length)
-    sharing = sharing_for(context, rows, batch.segments, each) if may_share else UNSHARED
+    """A row takes about as long as reading it `reads` times."""
+    each = _nanoseconds(reads * batch.length)
+    sharing = sharing_for(context, rows, batch.splits, each) if may_share else UNSHARED
     context.launch(kernel, rows * sharing.parts, rows * each, sharing, batch, *others)
 
 
 def sample(
     context: CpuContext, weighting: Weighting, outputs: int, batch: Any, *others: Any
 ) -> None:
-    _launch_rows(context, samplers(weighting, batch.values.dtype), outputs, 1, True, batch, *others)
+    kernel = make_sample_kernel(weighting, batch.values.dtype)
+    _launch_rows(context, kernel, outputs, 1, True, batch, *others)
 
 
-def invert(context: CpuContext, outputs: int, batch: Any, *others: Any) -> None:
-    _launch_rows(context, inverters(batch.values.dtype), outputs, 1, True, batch, *others)
+def inverse_cdf(context: CpuContext, outputs: int, batch: Any, *others: Any) -> None:
+    kernel = make_inverse_cdf_kernel(batch.values.dtype)
+    _launch_rows(context, kernel, outputs, 1, True, batch, *others)
 
 
 def verify(context: CpuContext, count: int, chains: Any, *others: Any) -> None:
-    targets = chains.targets
-    _launch(
-        context, verifiers(targets.values.dtype), count, targets.length, UNSHARED, chains, *others
-    )
+    kernel = make_verify_kernel(chains.targets.values.dtype)
+    _launch(context, kernel, count, chains.targets.length, UNSHARED, chains, *others)
 
 
-def normalize(
+def softmax(
     context: CpuContext,
     batch: Any,
     temperature: nl.Setting,
     form: int,
-    chosen: Chosen,
+    chosen: ChosenIds,
     target: nl.Floats,
 ) -> None:
-    kernel, may_share = normalizers(batch.values.dtype), chosen.width == 0
+    kernel, may_share = make_softmax_kernel(batch.values.dtype), chosen.width == 0
     _launch_rows(
         context, kernel, batch.rows, 3, may_share, batch, temperature, form, chosen, target
     )
 
 
-def keep(
+def mask_or_renormalize(
     context: CpuContext, weighting: Weighting, batch: Any, filters: Filters, target: nl.Floats
 ) -> None:
-    may_share = 0 < filters.top_k.scalar <= LONGEST_SHORTLIST  # other cuts take too long to repeat
-    kernel = keepers(weighting, batch.values.dtype)
+    may_share = 0 < filters.top_k.scalar <= MAX_CANDIDATES  # other cuts take too long to repeat
+    kernel = make_filter_kernel(weighting, batch.values.dtype)
     _launch_rows(context, kernel, batch.rows, 2, may_share, batch, filters, target)
 
 
-def rank(context: CpuContext, batch: Any, *others: Any) -> None:
-    _launch_rows(context, rankers(batch.values.dtype), batch.rows, 1, False, batch, *others)
+def top_k(context: CpuContext, batch: Any, *others: Any) -> None:
+    kernel = make_top_k_kernel(batch.values.dtype)
+    _launch_rows(context, kernel, batch.rows, 1, False, batch, *others)
 
 
 def search(context: CpuContext, count: int, *arguments: Any) -> None:
-    _launch(context, searcher, count, 0, *arguments)
+    _launch(context, search_kernel, count, 0, *arguments)
 
 
 def penalize(
     context: CpuContext, rows: int, logits: nl.Floats, vocabulary: int, penalties: Penalties
 ) -> None:
-    tasks = rows * nl.ceil_div(vocabulary, TILE)
-    _launch(
-        context, tile_penalizer, tasks, 2 * min(vocabulary, TILE), logits, vocabulary, penalties
-    )
+    tasks, tokens = rows * nl.ceil_div(vocabulary, PENALTY_CHUNK), min(vocabulary, PENALTY_CHUNK)
+    _launch(context, penalties_kernel, tasks, 2 * tokens, logits, vocabulary, penalties)
 
 
 def find_nan(context: CpuContext, values: nl.Floats, count: int, found: Any) -> None:
-    _launch(context, nan_finder, nl.ceil_div(count, SCANNED), SCANNED, values, count, found)
+    _launch(context, nan_finder, nl.ceil_div(count, SCAN_CHUNK), SCAN_CHUNK, values, count, found)

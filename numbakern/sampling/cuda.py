@@ -1,4 +1,8 @@
-"""The sampling kernels on the GPU, and their launches. A cluster of blocks owns a row."""
+"""The sampling kernels on the GPU, and their launches.
+
+A cluster of blocks shares a row and exchanges what it finds through distributed shared memory, so
+there is no scratch memory to keep safe across streams and graph replays.
+"""
 
 import functools
 from typing import Any
@@ -10,36 +14,69 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.host.tracing import pure
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
-from numbakern.sampling.cuda_passes import passes_for
-from numbakern.sampling.cuda_strips import HELD_SEGMENTS, THREADS, WARPS, Work, leads
-from numbakern.sampling.cuda_survey import clear_spare_segments
-from numbakern.sampling.inversion import Given, inverter, search_sums
-from numbakern.sampling.nan_scan import SCANNED, nan_scanner
-from numbakern.sampling.penalizing import TILE, Penalties, penalizer
-from numbakern.sampling.plan import Draws, Filters, Tokens, planner, reads_arrays, write_token
-from numbakern.sampling.ranking import ranker
-from numbakern.sampling.rewriting import Chosen, keeper, normalizer
-from numbakern.sampling.rows import STRIP, Batch
-from numbakern.sampling.rules import token_chooser
-from numbakern.sampling.shortlist import LONGEST_SHORTLIST
-from numbakern.sampling.speculation import Chains, Verdicts, verifier
+from numbakern.sampling.draw import make_draw_and_seek
+from numbakern.sampling.draw.cuda import make_descend
+from numbakern.sampling.epilogue import ChosenIds, make_filter_row, make_softmax_row
+from numbakern.sampling.epilogue.cuda import make_write_row
+from numbakern.sampling.inverse_cdf import GivenUniforms, make_inverse_cdf, search_sums
+from numbakern.sampling.nan_scan import SCAN_CHUNK, make_nan_scan
+from numbakern.sampling.penalties import PENALTY_CHUNK, Penalties, make_penalize
+from numbakern.sampling.radix_select.cuda import make_exact_cut
+from numbakern.sampling.reduce.cuda import clear_spare_splits, make_reduce_row, total_weight
+from numbakern.sampling.rejection.cuda import make_rejection
+from numbakern.sampling.rows import TILE, Batch
+from numbakern.sampling.rows.cuda import HELD_SPLITS, THREADS, WARPS, Work, leads
+from numbakern.sampling.sampler import make_sample_row
+from numbakern.sampling.settings import (
+    Draws,
+    Filters,
+    Tokens,
+    make_read_request,
+    reads_arrays,
+    write_token,
+)
+from numbakern.sampling.speculative import Chains, Verdicts, make_verify
+from numbakern.sampling.steps import MAX_CANDIDATES, Steps
+from numbakern.sampling.topk.any_k import make_top_k_row
+from numbakern.sampling.topk.cuda import make_candidate_steps, make_top_k
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
 
 #: A fourth block would leave too few registers.
 _row_kernel = jit.cuda_kernel(THREADS, blocks=3)
 _BLOCK = nl.thread_block(THREADS)
-_new_work = nl.local_struct(Work, masses=HELD_SEGMENTS, group=2)
-_penalize, _scan_for_nan = penalizer(_BLOCK), nan_scanner(_BLOCK)
+_new_work = nl.local_struct(Work, split_sums=HELD_SPLITS, merged_bucket=2)
+_penalize, _scan_for_nan = make_penalize(_BLOCK), make_nan_scan(_BLOCK)
 #: What a warp reads of a row when rows are many. It was fastest on an H100 for either width.
 _WARP_BYTES = 8192
-_MOST_BLOCKS = 2**31 - 1
+_MAX_BLOCKS = 2**31 - 1
+
+
+@functools.cache
+def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
+    draw, seek = make_draw_and_seek(weighting, dtype, make_descend)
+    sum_kept, attempt = make_rejection(weighting, dtype, draw)
+    draw_candidate, candidates_cut = make_candidate_steps(weighting)
+    return Steps(
+        reduce_row=make_reduce_row(weighting, dtype),
+        sum_kept=sum_kept,
+        total_weight=total_weight,
+        draw=draw,
+        seek=seek,
+        attempt=attempt,
+        exact_cut=make_exact_cut(weighting, dtype, weighs=weighting is not LOGITS),
+        find_candidates=make_top_k(weighting, dtype),
+        draw_candidate=draw_candidate,
+        candidates_cut=candidates_cut,
+        leads=leads,
+        write_row=make_write_row(weighting, dtype),
+    )
 
 
 @nl.device_function
-def _begin(work: Work, segments: i32) -> Work:
-    clear_spare_segments(segments)
+def _begin(work: Work, splits: i32) -> Work:
+    clear_spare_splits(splits)
     nl.init_cluster_exchange()
-    work.weighings[0] = 0
+    work.reductions[0] = 0
     return work
 
 
@@ -49,17 +86,17 @@ def _writes() -> bool:
 
 
 @jit.variants(WEIGHTINGS, KERNEL_FLOATS)
-def samplers(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
-    make_plan = planner(weighting, dtype)
-    choose_token = token_chooser(weighting, passes_for(weighting, dtype))
+def make_sample_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
+    read_request = make_read_request(weighting, dtype)
+    sample_row = make_sample_row(weighting, make_steps(weighting, dtype))
 
     @_row_kernel
     def sample(batch: Batch, filters: Filters, draws: Draws, tokens: Tokens) -> None:
-        """A cluster owns one output."""
-        work, output = _begin(_new_work(), batch.segments), i64(nl.cluster_index())
+        """Sample: tokens[outputs] from batch[rows, V]. A cluster owns one output."""
+        work, output = _begin(_new_work(), batch.splits), i64(nl.cluster_index())
         if reads_arrays(filters, draws):
             nl.wait_for_inputs()
-        token = choose_token(make_plan(batch, filters, draws, output), work, draws, output)
+        token = sample_row(read_request(batch, filters, draws, output), work, draws, output)
         nl.wait_for_inputs()  # for a row that was never read
         if _writes():
             write_token(tokens, output, token)
@@ -68,29 +105,35 @@ def samplers(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
 
 
 @jit.variants(KERNEL_FLOATS)
-def inverters(dtype: np.dtype) -> jit.CudaKernel:
-    find_token = inverter(dtype, passes_for(PROBABILITIES, dtype))
+def make_inverse_cdf_kernel(dtype: np.dtype) -> jit.CudaKernel:
+    find_token = make_inverse_cdf(dtype, make_steps(PROBABILITIES, dtype))
 
     @_row_kernel
-    def invert(batch: Batch, given: Given, eps: f32, tokens: Tokens) -> None:
-        """A cluster owns one output."""
-        work, output = _begin(_new_work(), batch.segments), i64(nl.cluster_index())
+    def inverse_cdf(batch: Batch, given: GivenUniforms, eps: f32, tokens: Tokens) -> None:
+        """Inverse CDF: tokens[outputs] from probabilities[rows, V] and a uniform for each.
+
+        A cluster owns one output.
+        """
+        work, output = _begin(_new_work(), batch.splits), i64(nl.cluster_index())
         nl.wait_for_inputs()
         token = find_token(batch, work, given, eps, output)
         if _writes():
             write_token(tokens, output, token)
 
-    return invert
+    return inverse_cdf
 
 
 @jit.variants(KERNEL_FLOATS)
-def verifiers(dtype: np.dtype) -> jit.CudaKernel:
-    verify_chain = verifier(dtype, passes_for(RESIDUALS, dtype))
+def make_verify_kernel(dtype: np.dtype) -> jit.CudaKernel:
+    verify_chain = make_verify(dtype, make_steps(RESIDUALS, dtype))
 
     @jit.cuda_kernel(THREADS, blocks=2)
     def verify(chains: Chains, draws: Draws, verdicts: Verdicts) -> None:
-        """A cluster owns one chain."""
-        work = _begin(_new_work(), chains.targets.segments)
+        """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
+
+        A cluster owns one chain.
+        """
+        work = _begin(_new_work(), chains.targets.splits)
         nl.wait_for_inputs()
         verify_chain(chains, i64(nl.cluster_index()), work, draws, verdicts, _writes())
 
@@ -98,54 +141,66 @@ def verifiers(dtype: np.dtype) -> jit.CudaKernel:
 
 
 @jit.variants(KERNEL_FLOATS)
-def normalizers(dtype: np.dtype) -> jit.CudaKernel:
-    normalize_row = normalizer(dtype, passes_for(LOGITS, dtype), _BLOCK)
+def make_softmax_kernel(dtype: np.dtype) -> jit.CudaKernel:
+    softmax_row = make_softmax_row(dtype, make_steps(LOGITS, dtype), _BLOCK)
 
     @_row_kernel
-    def normalize(
-        batch: Batch, temperature: nl.Setting, form: i32, chosen: Chosen, target: nl.Floats
+    def softmax(
+        batch: Batch, temperature: nl.Setting, form: i32, chosen: ChosenIds, target: nl.Floats
     ) -> None:
-        """target: the shape of the batch, or of the chosen ids. A cluster owns one row."""
-        work = _begin(_new_work(), batch.segments)
-        nl.wait_for_inputs()
-        normalize_row(batch, i64(nl.cluster_index()), work, temperature, form, chosen, target)
+        """Softmax or its logarithm: target[rows, V], or target[rows, width] at chosen ids.
 
-    return normalize
+        A cluster owns one row.
+        """
+        work = _begin(_new_work(), batch.splits)
+        nl.wait_for_inputs()
+        softmax_row(batch, i64(nl.cluster_index()), work, temperature, form, chosen, target)
+
+    return softmax
 
 
 @jit.variants(WEIGHTINGS, KERNEL_FLOATS)
-def keepers(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
-    keep_row = keeper(weighting, dtype, passes_for(weighting, dtype))
+def make_filter_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
+    filter_row = make_filter_row(weighting, dtype, make_steps(weighting, dtype))
 
     @_row_kernel
-    def keep(batch: Batch, filters: Filters, target: nl.Floats) -> None:
-        """target: the shape of the batch. A cluster owns one row."""
-        work = _begin(_new_work(), batch.segments)
-        nl.wait_for_inputs()
-        keep_row(batch, i64(nl.cluster_index()), work, filters, target)
+    def mask_or_renormalize(batch: Batch, filters: Filters, target: nl.Floats) -> None:
+        """Mask or renormalize: target[rows, V] is what the filters keep of batch[rows, V].
 
-    return keep
+        A cluster owns one row.
+        """
+        work = _begin(_new_work(), batch.splits)
+        nl.wait_for_inputs()
+        filter_row(batch, i64(nl.cluster_index()), work, filters, target)
+
+    return mask_or_renormalize
 
 
 @jit.variants(KERNEL_FLOATS)
-def rankers(dtype: np.dtype) -> jit.CudaKernel:
-    rank_row = ranker(dtype, passes_for(LOGITS, dtype), _BLOCK)
+def make_top_k_kernel(dtype: np.dtype) -> jit.CudaKernel:
+    top_k_row = make_top_k_row(dtype, make_steps(LOGITS, dtype), _BLOCK)
 
     @_row_kernel
-    def rank(batch: Batch, k: i32, values: Pointer[u8], indices: Pointer[i64]) -> None:
-        """values, indices: [rows, k]. A cluster owns one row."""
-        work = _begin(_new_work(), batch.segments)
+    def top_k(batch: Batch, k: i32, values: Pointer[u8], indices: Pointer[i64]) -> None:
+        """Top-k: values[rows, k] and indices[rows, k] of batch[rows, V].
+
+        A cluster owns one row, and is one block if k is above `MAX_CANDIDATES`.
+        """
+        work = _begin(_new_work(), batch.splits)
         nl.wait_for_inputs()
-        rank_row(batch, i64(nl.cluster_index()), work, k, values, indices)
+        top_k_row(batch, i64(nl.cluster_index()), work, k, values, indices)
 
-    return rank
+    return top_k
 
 
-@jit.cuda_kernel(threads=32)
-def searcher(
-    sums: nl.Floats, rows: i64, length: i32, given: Given, count: i64, tokens: Tokens
+@jit.cuda_kernel(threads=nl.WARP)
+def search_kernel(
+    sums: nl.Floats, rows: i64, length: i32, given: GivenUniforms, count: i64, tokens: Tokens
 ) -> None:
-    """sums: [rows, length]. A thread owns one of `count` outputs."""
+    """Search: tokens[outputs] where ascending sums[rows, length] pass a uniform.
+
+    A thread owns one of `count` outputs.
+    """
     nl.wait_for_inputs()
     output = nl.grid_thread()
     if output < count:
@@ -153,84 +208,91 @@ def searcher(
 
 
 @jit.cuda_kernel(THREADS)
-def tile_penalizer(logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
-    """logits: [rows, vocabulary], changed in place. A block owns one tile of a row."""
+def penalties_kernel(logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
+    """Bias and penalize logits[rows, vocabulary] in place. A block owns one chunk of a row."""
     nl.wait_for_inputs()
     _penalize(logits, vocabulary, penalties, i64(nl.block_index()))
 
 
 @jit.cuda_kernel(THREADS)
 def nan_finder(values: nl.Floats, count: i64, found: Pointer[u32]) -> None:
-    """values: [count]. A block reads `SCANNED` of them."""
+    """Set found[0] if values[count] holds a NaN. A block reads `SCAN_CHUNK` of them."""
     nl.wait_for_inputs()
     _scan_for_nan(values, count, found, i64(nl.block_index()))
 
 
 @pure
 @functools.lru_cache(maxsize=1024)
-def _cluster_for(largest: int, multiprocessors: int, rows: int, segments: int, turns: int) -> int:
-    """Warps take `turns` segments each, or fewer while an SM gets at most two blocks."""
-    while turns > 1 and rows * nl.ceil_div(segments, turns // 2 * WARPS) <= 2 * multiprocessors:
+def _cluster_for(largest: int, multiprocessors: int, rows: int, splits: int, turns: int) -> int:
+    """Warps take `turns` splits each, or fewer while an SM gets at most two blocks."""
+    while turns > 1 and rows * nl.ceil_div(splits, turns // 2 * WARPS) <= 2 * multiprocessors:
         turns //= 2
-    return min(nl.ceil_div(segments, turns * WARPS), largest, _MOST_BLOCKS // rows)
+    return min(nl.ceil_div(splits, turns * WARPS), largest, _MAX_BLOCKS // rows)
 
 
 def _launch_rows(
     context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any, turns: int = 0
 ) -> None:
     """A cluster for each row. For the default `turns`, see `_WARP_BYTES`."""
-    turns = turns or _WARP_BYTES // STRIP // batch.values.itemsize
+    turns = turns or _WARP_BYTES // TILE // batch.values.itemsize
     limits = context.largest_cluster(kernel), context.gpu.multiprocessors
-    cluster = _cluster_for(*limits, rows, batch.segments, turns)
+    cluster = _cluster_for(*limits, rows, batch.splits, turns)
     context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
 
 
 def sample(context: Any, weighting: Weighting, outputs: int, batch: Any, *others: Any) -> None:
-    _launch_rows(context, samplers(weighting, batch.values.dtype), outputs, batch, batch, *others)
+    kernel = make_sample_kernel(weighting, batch.values.dtype)
+    _launch_rows(context, kernel, outputs, batch, batch, *others)
 
 
-def invert(context: Any, outputs: int, batch: Any, *others: Any) -> None:
-    _launch_rows(context, inverters(batch.values.dtype), outputs, batch, batch, *others)
+def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:
+    kernel = make_inverse_cdf_kernel(batch.values.dtype)
+    _launch_rows(context, kernel, outputs, batch, batch, *others)
 
 
 def verify(context: Any, count: int, chains: Any, *others: Any) -> None:
-    kernel = verifiers(chains.targets.values.dtype)
+    kernel = make_verify_kernel(chains.targets.values.dtype)
     _launch_rows(context, kernel, count, chains.targets, chains, *others)
 
 
-def normalize(context: Any, batch: Any, *others: Any) -> None:
+def softmax(context: Any, batch: Any, *others: Any) -> None:
     # The fewer rows are under way, the more are still in L2 for the second pass.
-    kernel = normalizers(batch.values.dtype)
+    kernel = make_softmax_kernel(batch.values.dtype)
     _launch_rows(context, kernel, batch.rows, batch, batch, *others, turns=1)
 
 
-def keep(context: Any, weighting: Weighting, batch: Any, *others: Any) -> None:
-    _launch_rows(context, keepers(weighting, batch.values.dtype), batch.rows, batch, batch, *others)
+def mask_or_renormalize(context: Any, weighting: Weighting, batch: Any, *others: Any) -> None:
+    kernel = make_filter_kernel(weighting, batch.values.dtype)
+    _launch_rows(context, kernel, batch.rows, batch, batch, *others)
 
 
-def rank(context: Any, batch: Any, k: int, *others: Any) -> None:
-    kernel = rankers(batch.values.dtype)
-    if k <= LONGEST_SHORTLIST:
+def top_k(context: Any, batch: Any, k: int, *others: Any) -> None:
+    kernel = make_top_k_kernel(batch.values.dtype)
+    if k <= MAX_CANDIDATES:
         _launch_rows(context, kernel, batch.rows, batch, batch, k, *others)
     else:
         context.launch(kernel, batch.rows, batch, k, *others)
 
 
 def search(
-    context: Any, count: int, sums: nl.Floats, rows: int, length: int, given: Given, tokens: Tokens
+    context: Any,
+    count: int,
+    sums: nl.Floats,
+    rows: int,
+    length: int,
+    given: GivenUniforms,
+    tokens: Tokens,
 ) -> None:
-    context.launch(
-        searcher, nl.ceil_div(count, searcher.threads), sums, rows, length, given, count, tokens
-    )
+    blocks = nl.ceil_div(count, search_kernel.threads)
+    context.launch(search_kernel, blocks, sums, rows, length, given, count, tokens)
 
 
 def penalize(
     context: Any, rows: int, logits: nl.Floats, vocabulary: int, penalties: Penalties
 ) -> None:
-    context.launch(
-        tile_penalizer, rows * nl.ceil_div(vocabulary, TILE), logits, vocabulary, penalties
-    )
+    blocks = rows * nl.ceil_div(vocabulary, PENALTY_CHUNK)
+    context.launch(penalties_kernel, blocks, logits, vocabulary, penalties)
 
 
 def find_nan(context: Any, values: nl.Floats, count: int, found: Any) -> None:
-    context.launch(nan_finder, nl.ceil_div(count, SCANNED), values, count, found)
+    context.launch(nan_finder, nl.ceil_div(count, SCAN_CHUNK), values, count, found)

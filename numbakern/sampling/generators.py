@@ -14,7 +14,7 @@ from numbakern.runtime.host.buffer import Array
 from numbakern.runtime.host.checks import is_list
 from numbakern.runtime.host.locks import fork_safe_lock
 from numbakern.sampling.arguments import Arguments, refuse_frozen_seed
-from numbakern.sampling.plan import Draws
+from numbakern.sampling.settings import Draws
 
 #: A CUDA generator's offset counts the words of Philox, which makes four at each step.
 _WORDS_PER_STEP = 4

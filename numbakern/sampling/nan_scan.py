@@ -7,17 +7,19 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i64, u32
 
 #: The values that one task reads.
-SCANNED = 8192
+SCAN_CHUNK = 8192
 
 
-def nan_scanner(team: nl.ThreadGroup) -> Callable[..., Any]:
+def make_nan_scan(threads: nl.ThreadGroup) -> Callable[..., Any]:
     """Make ``scan(values, count, found, task)``, which sets `found` if it sees a NaN."""
-    member, team_size = team.rank, team.size
+    thread_rank, thread_count = threads.rank, threads.size
 
     @nl.device_function
     def scan(values: nl.Floats, count: i64, found: Pointer[u32], task: i64) -> None:
         has_nan = False
-        for at in range(task * SCANNED + member(), min((task + 1) * SCANNED, count), team_size):
+        for at in range(
+            task * SCAN_CHUNK + thread_rank(), min((task + 1) * SCAN_CHUNK, count), thread_count
+        ):
             value = nl.read_float(values, at)
             has_nan |= value != value
         if has_nan:

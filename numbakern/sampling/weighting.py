@@ -1,7 +1,7 @@
 """How a row's values become weights. Logits and probabilities differ in nothing else.
 
-Weights are relative to a *peak*, the largest value in sight. These functions work on a scalar or
-a vector of values.
+A *weight* is an unnormalized probability, relative to the largest value in sight: for a logit,
+``exp2((value - maximum) * scale)``. These functions work on a scalar or a vector of values.
 """
 
 import math
@@ -18,11 +18,11 @@ class Weighting:
     name: str
     #: The value of a token that cannot be drawn. NaN and anything lower are raised to it.
     nothing: float
-    #: ``weight(value, peak, sharpness)``, for a `peak` above `nothing`.
+    #: ``weight(value, maximum, scale)``, for a `maximum` above `nothing`.
     weight: Callable[..., Any]
-    #: ``rescale(old_peak, new_peak, sharpness)`` turns weights under one peak into the other's.
+    #: ``rescale(old_max, new_max, scale)`` turns weights under one maximum into the other's.
     rescale: Callable[..., Any]
-    #: ``min_p_floor(min_p, peak, sharpness)`` is the lowest value that min-p keeps.
+    #: ``min_p_floor(min_p, maximum, scale)`` is the lowest value that min-p keeps.
     min_p_floor: Callable[..., Any]
     #: Whether a row's values are its own less those of a second row.
     subtracts: bool = False
@@ -32,52 +32,53 @@ class Weighting:
 
 
 @nl.device_function
-def _logit_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
-    """`sharpness` is log2(e) over the temperature, and infinite for a greedy row.
+def _logit_weight(value: Lanes, maximum: f32, scale: f32) -> Lanes:
+    """`scale` is log2(e) over the temperature, and infinite for a greedy row.
 
-    The product is NaN only at the peak itself, when that or `sharpness` is infinite. Taking NaN
+    The product is NaN only at the maximum itself, when that or `scale` is infinite. Taking NaN
     as 0 gives those tokens weight 1, and all others get 0.
     """
-    return nl.exp2(nl.at_most((value - peak) * sharpness, f32(0)))
+    return nl.exp2(nl.at_most((value - maximum) * scale, f32(0)))
 
 
 @nl.device_function
-def _logit_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
-    return nl.at_most(peak + f32(math.log2(min_p)) / sharpness, peak)
+def _logit_floor(min_p: f32, maximum: f32, scale: f32) -> f32:
+    return nl.at_most(maximum + f32(math.log2(min_p)) / scale, maximum)
 
 
 #: The bits of floats. None is subnormal, since the caller's thread may flush those to zero.
 _EXPONENT, _TWO_TO_MINUS_126, _TWO_TO_126 = 0x7F800000, 0x00800000, 0x7E800000
+_TWO_TO_127 = 0x7F000000
 
 
 @nl.device_function
-def _octave(peak: f32) -> f32:
-    """The power of two at or below a peak, within the range that can be inverted."""
-    bits = max(i32(nl.float_bits(peak) & _EXPONENT), i32(_TWO_TO_MINUS_126))
+def _octave(maximum: f32) -> f32:
+    """The power of two at or below a maximum, within the range that can be inverted."""
+    bits = max(i32(nl.float_bits(maximum) & _EXPONENT), i32(_TWO_TO_MINUS_126))
     return nl.bits_to_float(bits if bits == _EXPONENT else min(bits, i32(_TWO_TO_126)))
 
 
 @nl.device_function
-def probability_scale(peak: f32) -> f32:
-    """The inverse of the peak's octave. It scales exactly, and keeps any row's sum in float32."""
-    bits = i32(0x7F000000 - nl.float_bits(_octave(peak)))
+def probability_factor(maximum: f32) -> f32:
+    """The inverse of the maximum's octave. It is exact, and keeps any row's sum in float32."""
+    bits = i32(_TWO_TO_127 - nl.float_bits(_octave(maximum)))
     return nl.bits_to_float(bits) if bits > 0 else f32(0)
 
 
 @nl.device_function
-def _probability_weight(value: Lanes, peak: f32, sharpness: f32) -> Lanes:
-    """An infinite peak scales by 0. Only infinite values, which then give NaN, have weight."""
-    return nl.at_most(value * probability_scale(peak), f32(4))
+def _probability_weight(value: Lanes, maximum: f32, scale: f32) -> Lanes:
+    """An infinite maximum scales by 0. Only infinite values, which then give NaN, have weight."""
+    return nl.at_most(value * probability_factor(maximum), f32(4))
 
 
 @nl.device_function
-def _probability_rescale(old_peak: f32, new_peak: f32, sharpness: f32) -> f32:
-    return nl.at_most(_octave(old_peak) * probability_scale(new_peak), f32(1))
+def _probability_rescale(old_max: f32, new_max: f32, scale: f32) -> f32:
+    return nl.at_most(_octave(old_max) * probability_factor(new_max), f32(1))
 
 
 @nl.device_function
-def _probability_floor(min_p: f32, peak: f32, sharpness: f32) -> f32:
-    return min_p * peak
+def _probability_floor(min_p: f32, maximum: f32, scale: f32) -> f32:
+    return min_p * maximum
 
 
 LOGITS = Weighting("logits", -math.inf, _logit_weight, _logit_weight, _logit_floor)

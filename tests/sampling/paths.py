@@ -13,7 +13,7 @@ from tests.sampling.rows import is_near_a_cut
 
 #: How a row is given. A mask goes with logits.
 FORMS = ["logits", "masked", "probabilities"]
-#: The share of the mass that each of an example's mistakes must move.
+#: The share of the probability that each of an example's mistakes must move.
 _LEAST_EFFECT = 0.08
 _MOST_TRIES = 2000
 
@@ -26,7 +26,7 @@ class Path(NamedTuple):
     mistakes: list[dict]
 
 
-# Around a line, a strip and several segments. A top-k of up to 1,024 is listed and sorted.
+# Around a group, a tile and several splits. A top-k of up to 1,024 sorts its candidates.
 _ANY, _LONG = [31, 33, 200, 1023, 1027, 2500], [2500, 4100]
 _SHORT_K, _LONG_K = [7, 20, 50], [1025, 1100, 1500]
 _TOP_P, _MIN_P = [0.1, 0.3, 0.6, 0.9], [0.02, 0.1, 0.3]

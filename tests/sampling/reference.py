@@ -67,7 +67,7 @@ def log_distribution(row, temperature=1.0):
 def p_value(tokens, chances, cells=64):
     """Pearson's test of `tokens` against `chances`; 0 if an impossible token was drawn.
 
-    Tokens are pooled into cells of similar mass twice, by index and by chance, so that a bias
+    Tokens are pooled into cells of similar weight twice, by index and by chance, so that a bias
     toward either a place in the row or the likelier tokens shows.
     """
     if tokens.min() < 0 or not chances[tokens].all():

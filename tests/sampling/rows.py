@@ -8,7 +8,7 @@ from tests.sampling import reference
 
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 SEEDS = st.integers(0, 2**64 - 1)
-# Around a quad, a line, a strip, a block's warps and a cluster's.
+# Around a quad, a group, a tile, a block's warps and a cluster's.
 VOCABULARIES = st.sampled_from([1, 2, 3, 5, 31, 33, 200, 1023, 1024, 1027, 2500, 9000])
 #: Filters that between them take every route through the sampler.
 EVERY_PATH = [

@@ -99,11 +99,11 @@ def check_a_long_row(device, example):
     tokens, chances = tokens_of(device, example, repeats(1500), 5), example.chances()
     assert follows(tokens, chances)
     assert not follows(with_a_favourite(tokens, chances, 3), chances)
-    if chances.max() < 1:  # as if the later segments had been left out
+    if chances.max() < 1:  # as if the later splits had been left out
         assert not follows(tokens[tokens < np.median(tokens)], chances)
 
 
-@pytest.mark.parametrize("vocabulary", [128_512, 262_145, 600_001])  # 1, 2 and 3 strips a segment
+@pytest.mark.parametrize("vocabulary", [128_512, 262_145, 600_001])  # 1, 2 and 3 tiles a split
 @pytest.mark.parametrize(
     "filters",
     [
@@ -129,7 +129,7 @@ def test_large_vocabularies(device, vocabulary, filters):
     [{}, {"top_k": 1}, {"top_k": 900, "top_p": 0.1, "filter_order": "joint"}, {"top_p": 0.4}],
     ids=str,
 )
-def test_masks_and_probabilities_with_two_strips_a_segment(device, form, filters):
+def test_masks_and_probabilities_with_two_tiles_a_split(device, form, filters):
     rng = np.random.default_rng(1)
     row = 2 * rng.standard_normal(262_145, np.float32)
     if form == "masked":
@@ -139,7 +139,7 @@ def test_masks_and_probabilities_with_two_strips_a_segment(device, form, filters
         check_a_long_row(device, Example(np.exp(row), None, filters | {"from_probs": True}))
 
 
-def test_a_long_faint_tail_keeps_its_mass(device):
+def test_a_long_faint_tail_keeps_its_weight(device):
     """Each tail token has chance 1e-8, which a float32 running sum near 1 would drop."""
     row = np.full(50_000, np.log(1e-8), np.float32)
     row[0] = 0
@@ -179,7 +179,7 @@ class TestThatBiasIsCaught:
         tokens[::20] = self.ROW.argmax()
         assert not self.fits(tokens)
 
-    def test_the_last_two_percent_of_the_mass_is_lost(self, device):
+    def test_the_last_two_percent_of_the_weight_is_lost(self, device):
         assert not self.fits(draw_many(device, self.ROW, 2 * DRAWS, seed=1, top_p=0.98))
 
     @pytest.mark.parametrize("error", [-1, 1])

@@ -61,12 +61,12 @@ def test_a_sampler_follows_its_distribution(device, name, row, seed, data):
     sampler, from_probs = getattr(sampling, name), name.endswith("probs")
     takes = inspect.signature(sampler).parameters
     settings = {key: data.draw(values) for key, values in SETTINGS.items() if key in takes}
-    rules = {key.replace("_apply", ""): value for key, value in settings.items()}
+    filters = {key.replace("_apply", ""): value for key, value in settings.items()}
     row = np.float32(reference.distribution(row) if from_probs else row)
-    assume(not is_near_a_cut(row, {"from_probs": from_probs, **rules}))
+    assume(not is_near_a_cut(row, {"from_probs": from_probs, **filters}))
     indices = device.xp.zeros(4000, np.int32)
     tokens = sampler(device.array(row[None]), indices=indices, seed=seed, **settings)
-    chances = reference.distribution(row, from_probs=from_probs, **rules)
+    chances = reference.distribution(row, from_probs=from_probs, **filters)
     assert reference.p_value(device.numpy(tokens), chances) > reference.SIGNIFICANCE
 
 
