@@ -46,7 +46,8 @@ def test_penalties(device, dtype, seed, vocabulary, lengths, in_place):
     ]
     logits, arguments = device.array(rows), dict(zip(names, map(device.array, values), strict=True))
     found = apply_penalties(logits, **arguments, out=logits if in_place else None)
-    assert found.dtype == dtype and (found is logits) == in_place
+    assert found.dtype == (dtype if in_place or dtype == np.float64 else np.float32)
+    assert (found is logits) == in_place
     expected = [penalized(*each) for each in zip(rows, *values, strict=True)]
     tolerance = 2.0**-8 if rows.itemsize == 2 else 1e-6
     assert_allclose(np.float64(device.numpy(found)), expected, tolerance, 1e-4)
