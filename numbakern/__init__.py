@@ -8,7 +8,8 @@ from numbakern.runtime.jit import disk_cache as _  # noqa: F401  # isort: skip
 
 from numbakern import cache, sampling
 from numbakern.cache import EmbeddingCache, EmbeddingTable
-from numbakern.linear import QuantizedMatrix, dequantize, load_gguf, quantize, quantized_linear
+from numbakern.gguf import load_gguf
+from numbakern.linear import QuantizedMatrix, dequantize, quantize, quantized_linear
 from numbakern.runtime.host.cpu.threads import get_num_threads, set_num_threads
 from numbakern.runtime.requirements import CudaUnavailableError
 from numbakern.sampling import sample

@@ -13,11 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.linear.api import dequantize
-from numbakern.linear.ggml_types import DTYPES, PLAIN, format_of
-from numbakern.linear.gguf_header import Tensor
-from numbakern.linear.gguf_parts import Part, Stamp, map_parts
-from numbakern.linear.matrix import QuantizedMatrix
+from numbakern.gguf.header import Tensor
+from numbakern.gguf.parts import Part, Stamp, map_parts
+from numbakern.linear import QuantizedMatrix, dequantize
+from numbakern.linear.formats.ggml import DTYPES, PLAIN, format_of
 from numbakern.runtime.dtypes import FLOAT32, UINT8
 from numbakern.runtime.host.dispatch import context_on
 from numbakern.runtime.host.locks import fork_safe_lock

@@ -14,22 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.linear.ggml_types import block_of
+from numbakern.linear.formats.ggml import block_of
+from numbakern.runtime import lang as nl
 
 #: Each type of number, by its id, as `struct` and NumPy both spell it.
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 #: ggml computes on 4 dimensions, but files also hold such things as 5-D convolution kernels.
@@ -166,7 +155,7 @@ def read_header(path: Path, data: Any) -> tuple[dict[str, Any], list[Tensor]]:
                 f"tensor {tensor.name!r} has the misaligned offset {tensor.start}; "
                 f"expected a multiple of {alignment}"
             )
-    first = -(-reader.at // alignment) * alignment
+    first = nl.ceil_div(reader.at, alignment) * alignment
     tensors = [tensor._replace(start=first + tensor.start) for tensor in tensors]
     for tensor in tensors:
         _check_extent(reader, tensor)

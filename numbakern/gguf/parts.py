@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numbakern.linear.gguf_header import Tensor, check_start, read_header
+from numbakern.gguf.header import Tensor, check_start, read_header
 
 _PART_NAME = re.compile(r"(.*)-\d{5}(-of-)\d{5}(\.gguf)", re.IGNORECASE)
 

@@ -1,8 +1,17 @@
-"""Linear layers over ggml's quantized weights."""
+"""Linear layers over ggml's quantized weights: y[M, N] = x[M, K] @ W[N, K].T + bias[N].
 
-from numbakern.linear.api import dequantize, quantized_linear
-from numbakern.linear.gguf_file import load_gguf
+In the code, M is `tokens`, N is `rows` and K is `columns`. The steps, in reading order:
+
+| Folder | Step |
+|---|---|
+| `formats` | Describe each of ggml's types once, for all kernels on both devices |
+| `repack` | Interleave W's rows into tiles, on first use; dequantize from those |
+| `activations` | Quantize x, in each call |
+| `gemv`, `gemm` | Multiply one token, or several |
+| `quantizer` | Make ggml's blocks from floats |
+"""
+
+from numbakern.linear.api import dequantize, quantize, quantized_linear
 from numbakern.linear.matrix import QuantizedMatrix
-from numbakern.linear.quantizer import quantize
 
-__all__ = ["QuantizedMatrix", "dequantize", "load_gguf", "quantize", "quantized_linear"]
+__all__ = ["QuantizedMatrix", "dequantize", "quantize", "quantized_linear"]

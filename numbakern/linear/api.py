@@ -1,23 +1,42 @@
-"""The public operations on a matrix: check, then dispatch."""
+"""The public functions: check, then launch on the arrays' device."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+import numpy as np
+
+from numbakern.linear.formats import MOST_UNIT_WEIGHTS
+from numbakern.linear.formats.ggml import FORMATS, format_of
 from numbakern.linear.matrix import BACKENDS, QuantizedMatrix, context_for, format_in, tiles_of
+from numbakern.linear.quantizer.cpu import quantize_rows
 from numbakern.runtime import lang as nl
-from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, computed_as
+from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, UINT8, computed_as
 from numbakern.runtime.host.buffer import Array
-from numbakern.runtime.host.checks import check_dtype, check_flag, check_shape, is_list, parse_dtype
+from numbakern.runtime.host.checks import (
+    check_dtype,
+    check_flag,
+    check_ndim,
+    check_shape,
+    is_list,
+    parse_dtype,
+)
+from numbakern.runtime.host.cpu.context import CpuContext
+from numbakern.runtime.host.cpu.threads import get_num_threads
 from numbakern.runtime.host.dispatch import context_of
 from numbakern.runtime.host.output import Output
 from numbakern.runtime.host.plans import planned_for
+from numbakern.runtime.host.progress import with_progress
 
-#: Longer batches go through in pieces of at most this many inputs, which bounds their records.
+#: Longer batches go through in chunks of at most this many inputs, to bound scratch memory.
 _MOST_INPUTS = 1 << 24
-#: With at most this many results in a piece, a launch has fewer than 2**31 blocks.
+#: With at most this many results in a chunk, a launch has fewer than 2**31 blocks.
 _MOST_RESULTS = 1 << 30
+#: Grids need a search of another kind, and statistics of the activations to be worth having.
+_WRITABLE = [format_ for format_ in FORMATS if not (format_.codes and format_.codes.grid)]
+#: Each thread's weights between two reports of progress, or two chances to interrupt.
+_THREAD_WEIGHTS = 1 << 22
 
 
 @planned_for("w")
@@ -48,42 +67,41 @@ def quantized_linear(
             raise ValueError(f"x has shape {inputs.shape}; expected (..., {columns}) to match w")
         computed, leading = computed_as(dtype), inputs.shape[:-1]
         inputs = context.dense(inputs, computed)
-        shifts = None if bias is None else _read_bias(context, bias, rows)
-        output = Output(context, out, (*leading, rows), dtype, computed, (inputs, shifts))
+        biases = None if bias is None else _read_bias(context, bias, rows)
+        output = Output(context, out, (*leading, rows), dtype, computed, (inputs, biases))
         tiles, tokens = tiles_of(w, context), math.prod(leading)
         if not (tokens and rows):
             return output.deliver()
 
-        backend, target, shifts = BACKENDS[context], output.target, nl.floats(shifts)
+        backend, target, biases = BACKENDS[context], output.target, nl.floats(biases)
         if tokens == 1 and not (precise and format_.codes):
-            backend.multiply_vector(
-                context, format_, tiles, nl.floats(inputs), shifts, nl.floats(target)
-            )
+            backend.gemv(context, format_, tiles, nl.floats(inputs), biases, nl.floats(target))
             return output.deliver()
-        rounds = format_.codes is not None and not precise
+        quantize_x = format_.codes is not None and not precise
         inputs, target = inputs.reshape(tokens, columns), target.reshape(tokens, rows)
-        most = max(min(_MOST_INPUTS // (columns + 256), _MOST_RESULTS // rows), 1)
-        pieces = 1
+        # A token's activations are padded by up to a unit.
+        most = max(min(_MOST_INPUTS // (columns + MOST_UNIT_WEIGHTS), _MOST_RESULTS // rows), 1)
+        chunks = 1
         if tokens > most:
             context.forgo_plan()
-            pieces = nl.ceil_div(tokens, most)
-        for piece in range(pieces):  # all alike, since a short one is rounded another way
-            first = tokens * piece // pieces if piece else 0
-            count = tokens * (piece + 1) // pieces - first
-            x_piece, y_piece = (nl.floats(whole.rows(first, count)) for whole in (inputs, target))
-            backend.multiply_batch(context, format_, rounds, tiles, x_piece, count, shifts, y_piece)
+            chunks = nl.ceil_div(tokens, most)
+        for chunk in range(chunks):  # all alike, since a short one is rounded another way
+            first = tokens * chunk // chunks if chunk else 0
+            count = tokens * (chunk + 1) // chunks - first
+            x_chunk, y_chunk = (nl.floats(whole.rows(first, count)) for whole in (inputs, target))
+            backend.gemm(context, format_, quantize_x, tiles, x_chunk, count, biases, y_chunk)
             context.flush()
         return output.deliver()
 
 
 def _read_bias(context: Any, bias: Array, rows: int) -> Any:
     if is_list(bias):
-        shifts = context.small("bias", bias, (FLOAT32,))
+        biases = context.small("bias", bias, (FLOAT32,))
     else:
-        shifts = context.view("bias", bias)
-        shifts = context.dense(shifts, computed_as(check_dtype("bias", shifts.dtype, FLOATS)))
-    check_shape("bias", shifts, (rows,))
-    return shifts
+        biases = context.view("bias", bias)
+        biases = context.dense(biases, computed_as(check_dtype("bias", biases.dtype, FLOATS)))
+    check_shape("bias", biases, (rows,))
+    return biases
 
 
 @planned_for("w")
@@ -105,12 +123,45 @@ def dequantize(
         output = Output(context, out, (*leading, w.shape[1]), dtype, computed_as(dtype), (numbers,))
         if output.target.size:
             chosen = nl.IN_ORDER if numbers is None else nl.integers(numbers)
-            BACKENDS[context].dequantize(
-                context,
-                format_,
-                tiles_of(w, context),
-                chosen,
-                math.prod(leading),
-                nl.floats(output.target),
-            )
+            tiles, target = tiles_of(w, context), nl.floats(output.target)
+            outputs = math.prod(leading)
+            BACKENDS[context].dequantize(context, format_, tiles, chosen, outputs, target)
         return output.deliver()
+
+
+def quantize(values: Array, qtype: Any) -> QuantizedMatrix:
+    """Make a matrix, on the device of `values`, from floats ``[out, in]``.
+
+    `qtype` is any type but IQ2_XXS, IQ3_XXS and IQ3_S. Weights that are not finite, or that the
+    type cannot hold, raise `ValueError`.
+    """
+    format_ = format_of(qtype)
+    if format_ not in _WRITABLE:
+        names = ", ".join(writable.name for writable in _WRITABLE)
+        raise ValueError(
+            f"qtype is {format_.name!r}, which has no quantizer; expected one of {names}"
+        )
+    with context_of("values", values) as context:
+        array = context.view("values", values)
+        computed = computed_as(check_dtype("values", array.dtype, FLOATS))
+        check_ndim("values", array, 2)
+        rows, columns = array.shape
+        if columns % format_.block_weights:
+            raise ValueError(
+                f"values has rows of {columns}; expected a multiple of "
+                f"{format_.block_weights}, the weights in a {format_.name} block"
+            )
+        data = np.empty((rows, format_.row_bytes(columns)), UINT8)
+        thread_tasks = nl.ceil_div(_THREAD_WEIGHTS, nl.LANES * max(columns, 1))
+        chunk_rows = thread_tasks * nl.LANES * get_num_threads()
+        for first in with_progress(range(0, rows if columns else 0, chunk_rows), "Quantizing"):
+            host = CpuContext()
+            on_host = context.download(array.rows(first, min(chunk_rows, rows - first)))
+            chunk = host.download(host.dense(host.upload(on_host), computed))
+            failed = quantize_rows(chunk, format_, data[first : first + chunk_rows])
+            if failed.any():
+                raise ValueError(
+                    f"values has a NaN, an infinity or a weight too large for {format_.name} "
+                    f"in row {first + failed.argmax()}; expected finite weights"
+                )
+        return QuantizedMatrix(context.result(context.upload(data)), format_.name)

@@ -1,7 +1,7 @@
-"""What the linear family does on the CPU."""
+"""The CPU's backend: what `api` and `matrix` launch there."""
 
-from numbakern.linear.cpu_batch import multiply as multiply_batch
-from numbakern.linear.cpu_tiles import TILE_ROWS, dequantize, move_tiles
-from numbakern.linear.cpu_vector import multiply as multiply_vector
+from numbakern.linear.gemm.cpu import gemm
+from numbakern.linear.gemv.cpu import gemv
+from numbakern.linear.repack.cpu import TILE_ROWS, dequantize, repack
 
-__all__ = ["TILE_ROWS", "dequantize", "move_tiles", "multiply_batch", "multiply_vector"]
+__all__ = ["TILE_ROWS", "dequantize", "gemm", "gemv", "repack"]

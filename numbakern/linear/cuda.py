@@ -1,7 +1,7 @@
-"""What the linear family does on the GPU."""
+"""The GPU's backend: what `api` and `matrix` launch there."""
 
-from numbakern.linear.cuda_batch import multiply as multiply_batch
-from numbakern.linear.cuda_tiles import TILE_ROWS, dequantize, move_tiles
-from numbakern.linear.cuda_vector import multiply as multiply_vector
+from numbakern.linear.gemm.cuda import gemm
+from numbakern.linear.gemv.cuda import gemv
+from numbakern.linear.repack.cuda import TILE_ROWS, dequantize, repack
 
-__all__ = ["TILE_ROWS", "dequantize", "move_tiles", "multiply_batch", "multiply_vector"]
+__all__ = ["TILE_ROWS", "dequantize", "gemm", "gemv", "repack"]

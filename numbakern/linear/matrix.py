@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from numbakern.linear.format import Format
-from numbakern.linear.ggml_types import format_of
-from numbakern.linear.tiles import Tiles, ggml_rows
+from numbakern.linear.formats import WORD_BYTES, Format
+from numbakern.linear.formats.ggml import format_of
+from numbakern.linear.repack import Tiles, ggml_rows
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import UINT8
 from numbakern.runtime.host.arrays import as_numpy, is_torch, wrong_device
@@ -78,7 +78,7 @@ class QuantizedMatrix:
         return f"QuantizedMatrix(shape={self.shape}, qtype={self.qtype!r}, device={self.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold ggml's bytes, since tiles suit only one kind of processor."""
+        """Copies and pickles hold ggml's bytes, since tiles suit only one kind of device."""
         return QuantizedMatrix, (self.to_ggml(), self.qtype)
 
     def to(self, device: Any) -> QuantizedMatrix:
@@ -117,7 +117,7 @@ class QuantizedMatrix:
         if borrowed is not None:
             context.copy(data, borrowed)
         else:
-            BACKENDS[context].move_tiles(
+            BACKENDS[context].repack(
                 context, tiles_of(self, context), ggml_rows(data, self._format), False
             )
         return data
@@ -128,10 +128,10 @@ class QuantizedMatrix:
         (rows, columns), format_, backend = self._shape, self._format, BACKENDS[context]
         units = nl.ceil_div(columns, format_.unit_weights)
         padded_rows = nl.ceil_div(rows, backend.TILE_ROWS) * backend.TILE_ROWS
-        words = context.aligned_bytes(4 * padded_rows * units * format_.unit_words)
+        words = context.aligned_bytes(WORD_BYTES * padded_rows * units * format_.unit_words)
         borrowed = self._borrowed_bytes(context)
         tiles, data = Tiles(words, rows, columns, units), context.dense(borrowed, UINT8)
-        backend.move_tiles(context, tiles, ggml_rows(data, format_), True)
+        backend.repack(context, tiles, ggml_rows(data, format_), True)
         context.flush()
         if context.is_gpu:
             self._readers, self._repacking = context.readers(words), context.fence(borrowed, data)

@@ -56,9 +56,9 @@ def decode(data, qtype):
 def round_activations(x):
     """Each 32 values as int8 times a float32 scale."""
     groups = np.asarray(x, np.float32).reshape(-1, 32)
-    peak = np.abs(groups).max(axis=1, keepdims=True)
-    codes = np.rint(groups * (np.float32(127) / np.where(peak > 0, peak, 1)))
-    return (codes.astype(np.float64) * (peak / np.float32(127))).reshape(x.shape)
+    amax = np.abs(groups).max(axis=1, keepdims=True)
+    codes = np.rint(groups * (np.float32(127) / np.where(amax > 0, amax, 1)))
+    return (codes.astype(np.float64) * (amax / np.float32(127))).reshape(x.shape)
 
 
 def uses_halves(device, tokens):

@@ -25,10 +25,10 @@ def check_product(device, data, qtype, x, precise, terms_add_up=False):
     guarded = device.xp.full(len(x) * len(data) + 64, 77, np.float32)
     out, w = guarded[32:-32].reshape(len(x), -1), nk.QuantizedMatrix(device.array(data), qtype)
     nk.quantized_linear(device.array(x), w, precise=precise, out=out)
-    rounds = not precise and qtype in QUANTIZED
+    quantize_x = not precise and qtype in QUANTIZED
     weights = reference.decode(data, qtype).astype(float)
-    in_halves = rounds and reference.uses_halves(device, len(x))
-    seen = (reference.round_activations(x) if rounds and not in_halves else x).astype(float)
+    in_halves = quantize_x and reference.uses_halves(device, len(x))
+    seen = (reference.round_activations(x) if quantize_x and not in_halves else x).astype(float)
     size = np.abs(seen) @ np.abs(weights).T if terms_add_up else np.sqrt(seen**2 @ weights.T**2)
     tolerance = 4e-3 if in_halves else 1e-5
     assert (np.abs(device.numpy(out) - seen @ weights.T) <= tolerance * size).all()
@@ -40,7 +40,7 @@ def check_product(device, data, qtype, x, precise, terms_add_up=False):
 @given(
     rows=st.sampled_from([1, 4, 7, 8, 16, 17, 33, 65, 150]),  # around both devices' tiles
     blocks=st.integers(1, 70),
-    tokens=st.sampled_from([1, 1, 2, 4, 5, 9, 16, 17, 33, 65, 130]),  # around their sets
+    tokens=st.sampled_from([1, 1, 2, 4, 5, 9, 16, 17, 33, 65, 130]),  # around their token tiles
     seed=st.integers(0, 1000),
 )
 def test_any_shape_matches_a_float64_product(device, qtype, precise, rows, blocks, tokens, seed):
@@ -69,8 +69,8 @@ def test_extreme_blocks_neither_saturate_nor_overflow(
     check_product(device, data, qtype, x, precise, terms_add_up=True)
 
 
-@pytest.mark.skipif(not nl.VNNI, reason="only AVX-512 hides the AVX2 form from the other tests")
-def test_the_avx2_form_too():
+@pytest.mark.skipif(not nl.VNNI, reason="only AVX-512 hides the AVX2 code from the other tests")
+def test_the_avx2_code_too():
     chosen = "cpu and False and (any_shape or extreme_blocks)"
     assert " passed" in run_python("-m", "pytest", __file__, "-k", chosen, NUMBAKERN_SIMD="avx2")
 
@@ -112,7 +112,7 @@ def test_the_result_is_the_float32_result_rounded_to_the_dtype_of_x(device, dtyp
 @pytest.mark.parametrize(("rows", "columns"), [(70_001, 64), (1100, 2080)])
 @pytest.mark.parametrize("tokens", [1, 20, 70])
 def test_many_rows_with_a_bias(device, rows, columns, tokens):
-    """On a GPU, the first shape is too tall to be cut into slices, and the second is cut."""
+    """On a GPU, the first shape is too tall for split-K, and the second is split."""
     w, data, rng = layer(device, "q5_0", rows, columns)
     x, bias = rng.standard_normal((tokens, columns), np.float32), rng.random(rows, np.float32)
     found = device.numpy(nk.quantized_linear(device.array(x), w, device.array(bias)))
@@ -127,13 +127,13 @@ def test_a_batch_changes_only_the_order_of_a_tokens_sums(device, monkeypatch):
     together = device.numpy(nk.quantized_linear(x, w))
     alone = [device.numpy(nk.quantized_linear(token, w)) for token in x]
     assert relative_error(alone, together) < 1e-6
-    monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # pieces of at most 25 tokens
+    monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # chunks of at most 25 tokens
     assert relative_error(device.numpy(nk.quantized_linear(x, w)), together) < 1e-6
 
 
 @pytest.mark.parametrize("tokens", [3, 20, 70])
 def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens, monkeypatch):
-    monkeypatch.setattr(api, "_MOST_INPUTS", 150_000)  # pieces of at most 64 tokens
+    monkeypatch.setattr(api, "_MOST_INPUTS", 150_000)  # chunks of at most 64 tokens
     w, _, rng = layer(device, "q8_0", 100, 2080)
     x = rng.standard_normal((tokens, 2080), np.float32)
     sizes = np.float32(2) ** rng.integers(-80, 80, (tokens, 1)).astype(np.float32)
@@ -142,8 +142,8 @@ def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens, mo
     np.testing.assert_array_equal(found[::-1], expected)
 
 
-def test_no_piece_of_a_long_batch_is_rounded_as_a_short_one(cuda, monkeypatch):
-    monkeypatch.setattr(api, "_MOST_INPUTS", 34 * 512)  # ten pieces of at most 34 tokens
+def test_no_chunk_of_a_long_batch_is_rounded_as_a_short_one(cuda, monkeypatch):
+    monkeypatch.setattr(api, "_MOST_INPUTS", 34 * 512)  # ten chunks of at most 34 tokens
     w, _, rng = layer(cuda, "q8_0", 100, 256)
     x = cuda.array(rng.standard_normal((331, 256), np.float32))
     exact = cuda.numpy(nk.quantized_linear(x, w, precise=True))
@@ -159,7 +159,7 @@ def test_scales_that_rise_and_fall_along_a_row(device, qtype):
     reference.set_scales(data, qtype, 1.5 * 2.0 ** powers.reshape(-1, 1))
     x = np.repeat(np.eye(40, dtype=np.float32), block, axis=1)
     x *= rng.choice(np.float32([-1, 1]), x.shape)
-    copies = 4000 if device.name == "cuda" else 1  # or else each block would be its own slice
+    copies = 4000 if device.name == "cuda" else 1  # or else each block would be its own split
     w = nk.QuantizedMatrix(device.xp.tile(device.array(data), (copies, 1)), qtype)
     found = device.numpy(nk.quantized_linear(device.array(x), w)[:, -len(data) :])
     size = np.abs(x) @ np.abs(reference.decode(data, qtype)).T

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.linear import quantizer
+from numbakern.linear import api
 from tests.linear import reference
 
 pytestmark = pytest.mark.kernels
@@ -124,11 +124,11 @@ def test_any_float_dtype_on_either_device(device, dtype):
     np.testing.assert_array_equal(found, nk.quantize(values.T.astype("f4"), "q4_k").to_ggml())
 
 
-def test_a_long_matrix_goes_in_pieces_and_shows_progress(monkeypatch, terminal):
+def test_a_long_matrix_goes_in_chunks_and_shows_progress(monkeypatch, terminal):
     values = np.random.default_rng(0).standard_normal((4000, 32), np.float32)
     whole = nk.quantize(values, "q4_1").to_ggml()
     assert not terminal.getvalue()
-    monkeypatch.setattr(quantizer, "_THREAD_WEIGHTS", 1)
+    monkeypatch.setattr(api, "_THREAD_WEIGHTS", 1)
     np.testing.assert_array_equal(nk.quantize(values, "q4_1").to_ggml(), whole)
     assert "Quantizing:" in terminal.getvalue()
     values[3999, 0] = np.nan

@@ -1,19 +1,12 @@
-"""Activations to records, and sums to results, on the CPU."""
+"""Quantizing activations on the CPU, and the epilogue that writes a product's results."""
 
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.cpu_tiles import TILE_ROWS
-from numbakern.linear.format import GROUP
-from numbakern.linear.records import (
-    SCALE,
-    SUMS,
-    Recipe,
-    Records,
-    record_bytes,
-    record_of,
-    scale_for,
-)
+from numbakern.linear import activations
+from numbakern.linear.activations import SCALE, SUMS, Activations, Layout
+from numbakern.linear.formats import GROUP, GROUP_QUADS, MAGNITUDE_MASK
+from numbakern.linear.repack.cpu import TILE_ROWS
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
@@ -22,9 +15,11 @@ from numbakern.runtime.lang import Lanes, Pointer, f32, i8, i32, i64, u16
 _GroupFloats, _GroupInts = nl.Vec(f32, GROUP), nl.Vec(i32, GROUP)
 _HalfGroupCodes = nl.Vec(i8, GROUP // 2)
 _one_group = nl.local_array(f32, GROUP)
+_INPUTS_PER_NANOSECOND = 2
+_BFLOAT16_NAN = 0x7FC0
 
 
-def _float_loader(lanes: int) -> Callable[..., Any]:
+def _make_load_floats(lanes: int) -> Callable[..., Any]:
     singles, halves = nl.Vec(f32, lanes), nl.Vec(u16, lanes)
 
     @nl.device_function
@@ -32,26 +27,24 @@ def _float_loader(lanes: int) -> Callable[..., Any]:
         if source.code == nl.FLOAT32_CODE:
             return nl.load(singles, nl.cast(source.data, f32) + start)
         bits = nl.resize(i32, nl.load(halves, nl.cast(source.data, u16) + start))
-        return (
-            nl.half_to_float(bits)
-            if source.code == nl.FLOAT16_CODE
-            else nl.word_to_float(bits << 16)
-        )
+        is_half = source.code == nl.FLOAT16_CODE
+        return nl.half_to_float(bits) if is_half else nl.word_to_float(bits << 16)
 
     return load_floats
 
 
-_load_group, _load_tile = _float_loader(GROUP), _float_loader(TILE_ROWS)
+_load_group, _load_tile = _make_load_floats(GROUP), _make_load_floats(TILE_ROWS)
 
 
 @jit.CpuKernel
-def fill_records(token_set: i64, x: nl.Floats, columns: i64, records: Records) -> None:
-    """x: [tokens, columns]. A task owns a set's records."""
-    staged, (set_size, parts, centre) = _one_group(), records.recipe
-    for group in range(records.groups):
-        for token in range(token_set * set_size, (token_set + 1) * set_size):
-            start, record = token * columns + group * GROUP, record_of(records, token, group)
-            present = min(columns - group * GROUP, GROUP) if token < records.tokens else 0
+def quantize_activations(token_tile: i64, x: nl.Floats, columns: i64, xq: Activations) -> None:
+    """Write x[M, K] as int8 or float32 groups. A task owns a token tile."""
+    staged, (tile_tokens, parts, centre) = _one_group(), xq.layout
+    for group in range(xq.groups):
+        for token in range(token_tile * tile_tokens, (token_tile + 1) * tile_tokens):
+            start = token * columns + group * GROUP
+            x_group = activations.locate_group(xq, token, group)
+            present = min(columns - group * GROUP, GROUP) if token < xq.tokens else 0
             if present == GROUP:
                 values = _load_group(x, start)
             else:
@@ -60,45 +53,39 @@ def fill_records(token_set: i64, x: nl.Floats, columns: i64, records: Records) -
                     staged[i] = nl.read_float(x, start + i)
                 values = nl.load(_GroupFloats, staged)
             if not parts:
-                nl.store(record, values)
+                nl.store(x_group, values)
                 continue
-            scale, inverse = scale_for(nl.reduce_max(nl.bitcast(_GroupInts, values) & 0x7FFFFFFF))
-            nl.store(
-                record,
-                nl.resize(i8, nl.bitcast(_GroupInts, values * inverse + f32(nl.ROUNDING_BIAS))),
-            )
-            nl.cast(record, f32)[SCALE] = scale
-            front = nl.resize(i32, nl.load(_HalfGroupCodes, record))
-            back = nl.resize(i32, nl.load(_HalfGroupCodes, record + 4))
+            magnitudes = nl.bitcast(_GroupInts, values) & MAGNITUDE_MASK
+            scale, inverse = activations.scale_for(nl.reduce_max(magnitudes))
+            biased = nl.bitcast(_GroupInts, values * inverse + f32(nl.ROUNDING_BIAS))
+            nl.store(x_group, nl.resize(i8, biased))
+            nl.cast(x_group, f32)[SCALE] = scale
+            front = nl.resize(i32, nl.load(_HalfGroupCodes, x_group))
+            back = nl.resize(i32, nl.load(_HalfGroupCodes, x_group + GROUP_QUADS // 2))
             for part in nl.unroll(2):
                 codes = back if part else front if parts == 2 else front + back
                 if centre:
-                    record[SUMS + part] = nl.starting_sum(codes, centre)
+                    x_group[SUMS + part] = nl.starting_sum(codes, centre)
                 else:
-                    nl.cast(record, f32)[SUMS + part] = scale * nl.to_float(nl.reduce_add(codes))
+                    nl.cast(x_group, f32)[SUMS + part] = scale * nl.to_float(nl.reduce_add(codes))
 
 
-def make_records(
-    context: CpuContext, x: nl.Floats, tokens: int, columns: int, groups: int, recipe: Recipe
-) -> Any:
-    (words,) = context.scratch(record_bytes(tokens, groups, recipe))
-    records = Records(words, tokens, groups, recipe)
-    context.launch(
-        fill_records,
-        nl.ceil_div(tokens, recipe.set_size),
-        tokens * (columns // 2),
-        x,
-        columns,
-        records,
-    )
-    return records
+def prepare_activations(
+    context: CpuContext, x: nl.Floats, tokens: int, columns: int, groups: int, layout: Layout
+) -> Activations:
+    (words,) = context.scratch(activations.activation_bytes(tokens, groups, layout))
+    xq = Activations(words, tokens, groups, layout)
+    nanoseconds = tokens * (columns // _INPUTS_PER_NANOSECOND)
+    tasks = nl.ceil_div(tokens, layout.tile_tokens)
+    context.launch(quantize_activations, tasks, nanoseconds, x, columns, xq)
+    return xq
 
 
 @nl.device_function
 def write_tile(
     sums: Pointer[Any], first_row: i64, rows: i64, bias: nl.Floats, out: nl.Floats, token: i64
 ) -> None:
-    """out: [tokens, rows]. `sums` points to a vector with a tile's results for one token."""
+    """Write a tile's results for one token to out[M, N]: the vector at `sums`, plus the bias."""
     start = token * rows + first_row
     if first_row + TILE_ROWS > rows:
         for lane in range(rows - first_row):
@@ -111,14 +98,13 @@ def write_tile(
     elif out.code == nl.FLOAT16_CODE:
         nl.store(nl.cast(out.data, u16) + start, nl.resize(u16, nl.float_to_half(results)))
     else:
-        nearest = nl.select(
-            results == results, nl.nearest_bfloat16(nl.bitcast(nl.IntVec, results)), 0x7FC0
-        )
+        is_number, bits = results == results, nl.bitcast(nl.IntVec, results)
+        nearest = nl.select(is_number, nl.nearest_bfloat16(bits), _BFLOAT16_NAN)
         nl.store(nl.cast(out.data, u16) + start, nl.resize(u16, nearest))
 
 
 @nl.device_function
-def fetch_results(first_row: i64, rows: i64, out: nl.Floats, token: i64) -> None:
+def prefetch_results(first_row: i64, rows: i64, out: nl.Floats, token: i64) -> None:
     """Ask for the line that `write_tile` will write, which is a whole row from the last token's."""
     nl.prefetch_far(
         out.data + (token * rows + first_row) * (4 if out.code == nl.FLOAT32_CODE else 2)

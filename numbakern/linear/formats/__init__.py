@@ -1,14 +1,21 @@
-"""How a weight format is described. `decoding` and `packing` work everything else out from this.
+"""How a weight format is described. Decoders and the quantizer work the rest out from this.
 
-Kernels decode a *unit*: one block of 256 weights, two blocks of 32, or 32 plain floats. They hand
-it to the format as `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word on the
-GPU, and a vector of several rows' words on the CPU, so one description serves both.
+| Word | Meaning |
+|---|---|
+| code | A weight or activation as a small integer |
+| quad | Four neighbouring weights, whose codes fill a 32-bit word |
+| group | 32 neighbouring weights, or the 32 activations that they meet |
+| part | ggml's sub-block: a group, or half of one, with its own integer scale |
+| block | ggml's block: 32 or 256 weights under one float scale |
+| unit | What a kernel decodes at a time: a block of 256, two blocks of 32, or 32 plain floats |
+
+A format's functions get `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word
+on the GPU, and a vector of several rows' words on the CPU, so one description serves both.
 
 A unit holds the bytes of ggml's blocks in their order, with one exception. A block may open with
 `lead` bytes that would misalign its codes; those move to the end of the unit.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,11 +23,13 @@ from typing import Any, NamedTuple
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i32, i64
 
-#: The activations that share a scale, and the weights that they meet.
-GROUP = 32
-#: Codes in a word.
-QUAD = 4
+QUAD, GROUP, MOST_UNIT_WEIGHTS = 4, 32, 256
 GROUP_QUADS = GROUP // QUAD
+WORD_BYTES = 4
+#: A byte times this fills a word with copies of it.
+EACH_BYTE = 0x01010101
+#: Of a float32's bits.
+MAGNITUDE_MASK, EXPONENT_MASK, MANTISSA_BITS = 0x7FFFFFFF, 0x7F800000, 23
 
 
 @nl.device_function
@@ -35,25 +44,24 @@ def one(unit: Any, part: i64) -> i32:
 
 
 class Half(NamedTuple):
-    """A block's float: `times` the half at byte ``start + step * block`` of the unit."""
+    """A block's float: `times` the half at byte ``start + stride * block`` of the unit."""
 
     start: int
-    step: int = 0
+    stride: int = 0
     times: float = 1
 
 
 class PowerOfTwo(NamedTuple):
-    """A block's float: two to the power of the byte at ``start + step * block``, less 128."""
+    """A block's float: two to the power of the byte at ``start + stride * block``, less 128."""
 
     start: int
-    step: int = 0
+    stride: int = 0
 
 
 class Codes(NamedTuple):
     """Weights of the form ``scale * part_scale * (code - centre) + offset * part_offset``.
 
-    A *part* is a group of 32 weights, or half of one. Blocks, parts and quads are numbered from
-    the start of the unit.
+    Blocks, parts and quads are numbered from the start of the unit.
     """
 
     #: ``quad(unit, number)`` is a word with the codes of weights ``4 * number`` on, a byte each.
@@ -82,7 +90,7 @@ class Codes(NamedTuple):
         return 0x80 if self.lowest < 0 or self.signs else 0
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Format:
     name: str
     ggml_id: int
@@ -94,32 +102,16 @@ class Format:
     #: A plain one has ``floats(unit, number)``, which gives weights ``4 * number`` on.
     floats: Callable[..., Any] | None = None
 
+    def __post_init__(self) -> None:
+        self.unit_weights = {1: GROUP, GROUP: 2 * GROUP}.get(self.block_weights, self.block_weights)
+        self.unit_blocks = self.unit_weights // self.block_weights
+        self.unit_groups = self.unit_weights // GROUP
+        self.block_groups = self.block_weights // GROUP
+        self.unit_bytes = self.unit_blocks * self.block_bytes
+        self.unit_words = nl.ceil_div(self.unit_bytes, WORD_BYTES)
+
     def __str__(self) -> str:
         return self.name
-
-    @functools.cached_property
-    def unit_weights(self) -> int:
-        return {1: GROUP, GROUP: 2 * GROUP}.get(self.block_weights, self.block_weights)
-
-    @functools.cached_property
-    def unit_blocks(self) -> int:
-        return self.unit_weights // self.block_weights
-
-    @functools.cached_property
-    def block_groups(self) -> int:
-        return self.block_weights // GROUP
-
-    @functools.cached_property
-    def unit_groups(self) -> int:
-        return self.unit_weights // GROUP
-
-    @functools.cached_property
-    def unit_bytes(self) -> int:
-        return self.unit_blocks * self.block_bytes
-
-    @functools.cached_property
-    def unit_words(self) -> int:
-        return nl.ceil_div(self.unit_bytes, 4)
 
     def row_bytes(self, columns: int) -> int:
         return columns // self.block_weights * self.block_bytes

@@ -1,10 +1,11 @@
-"""The helpers by which kernels read a unit, made from its format's description."""
+"""The device functions by which kernels read a unit, made from its format's description."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.format import GROUP_QUADS, Codes, Format, Half, PowerOfTwo, byte_of
+from numbakern.linear import formats
+from numbakern.linear.formats import MANTISSA_BITS, Codes, Format, Half, PowerOfTwo, byte_of
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, f32, i64
 
@@ -25,31 +26,32 @@ def _nothing_to_stage() -> None:
     return None
 
 
-def _half_reader(start: int, step: int, times: float) -> Callable[..., Any]:
+def _make_read_half(start: int, stride: int, times: float) -> Callable[..., Any]:
     @nl.device_function
     def read(unit: Any, block: i64) -> Lanes:
-        at = start + step * block
+        at = start + stride * block
         return nl.half_to_float(unit[at >> 2] >> 8 * (at & 2)) * f32(times)
 
     return read
 
 
-def _power_reader(start: int, step: int) -> Callable[..., Any]:
+def _make_read_power(start: int, stride: int) -> Callable[..., Any]:
     @nl.device_function
     def read(unit: Any, block: i64) -> Lanes:
         """As a product, since the two lowest powers are subnormal."""
-        at = start + step * block
+        at = start + stride * block
         power = byte_of(unit[at >> 2], at) + 126
-        return nl.word_to_float(power >> 1 << 23) * nl.word_to_float(power + 1 >> 1 << 23)
+        lower = nl.word_to_float(power >> 1 << MANTISSA_BITS)
+        return lower * nl.word_to_float(power + 1 >> 1 << MANTISSA_BITS)
 
     return read
 
 
-def _float_reader(field: Half | PowerOfTwo) -> Callable[..., Any]:
-    return _half_reader(*field) if isinstance(field, Half) else _power_reader(*field)
+def _make_read_float(field: Half | PowerOfTwo) -> Callable[..., Any]:
+    return _make_read_half(*field) if isinstance(field, Half) else _make_read_power(*field)
 
 
-def _code_reader(codes: Codes) -> Callable[..., Any]:
+def _make_read_codes(codes: Codes) -> Callable[..., Any]:
     quad = codes.quad
     if codes.table:
         look_up = nl.nibble_table(codes.table)
@@ -72,32 +74,33 @@ def _code_reader(codes: Codes) -> Callable[..., Any]:
     return quad
 
 
-def _sign_giver(signs: Callable[..., Any]) -> Callable[..., Any]:
+def _make_apply_signs(signs: Callable[..., Any]) -> Callable[..., Any]:
     @nl.device_function
-    def give_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
+    def apply_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
         bits, first = signs(unit, number)
         return nl.negate_bytes(word, bits, first)
 
-    return give_signs
+    return apply_signs
 
 
 class Decoder:
-    """Each helper takes the unit, and the number of a quad, a part or a block."""
+    """Each device function takes the unit, and the number of a quad, a part or a block."""
 
     def __init__(self, codes: Codes, block_groups: int) -> None:
         #: The codes as bytes from `lowest` to `highest`, before any signs.
-        self.codes = _code_reader(codes)
-        #: ``give_signs(unit, number, word)`` negates the bytes of codes, or of what they multiply.
-        self.give_signs = _sign_giver(codes.signs) if codes.signs else _keep_signs
-        self.scale = _float_reader(codes.scale)
-        self.offset = _float_reader(codes.offset) if codes.offset else _no_offset
-        code_quad, give_signs, scale, offset = self.codes, self.give_signs, self.scale, self.offset
+        self.codes = _make_read_codes(codes)
+        #: ``apply_signs(unit, number, word)`` negates the bytes of codes, or of what they multiply.
+        self.apply_signs = _make_apply_signs(codes.signs) if codes.signs else _keep_signs
+        self.scale = _make_read_float(codes.scale)
+        self.offset = _make_read_float(codes.offset) if codes.offset else _no_offset
+        code_quad, apply_signs = self.codes, self.apply_signs
+        scale, offset = self.scale, self.offset
         part_scale, part_offset, parts = codes.part_scale, codes.part_offset, codes.parts
         block_parts = block_groups * parts
 
         @nl.device_function
         def signed_codes(unit: Any, number: i64) -> Lanes:
-            return give_signs(unit, number, code_quad(unit, number))
+            return apply_signs(unit, number, code_quad(unit, number))
 
         @nl.device_function
         def part_floats(unit: Any, part: i64) -> tuple[Lanes, Lanes]:
@@ -118,24 +121,24 @@ def decoder_of(format_: Any) -> Decoder:
     return Decoder(format_.codes, format_.block_groups)
 
 
-def table_stager(format_: Format) -> Callable[[], None]:
-    """What a whole block of a GPU kernel calls before it decodes this format."""
+def make_stage_table(format_: Format) -> Callable[[], None]:
+    """What a whole thread block of a GPU kernel calls before it decodes this format."""
     return format_.codes.grid.stage if format_.codes and format_.codes.grid else _nothing_to_stage
 
 
 @functools.cache
-def weight_reader(format_: Any) -> Callable[..., Any]:
+def make_read_weights(format_: Any) -> Callable[..., Any]:
     """Make ``weights(unit, number)``, which gives weights ``4 * number`` on, as four floats."""
     if format_.floats:
         return format_.floats
     codes, decoder = format_.codes, decoder_of(format_)
     signed_codes, part_floats = decoder.signed_codes, decoder.part_floats
     sign = codes.sign_bit
-    zero, part_quads = sign + codes.centre, GROUP_QUADS // codes.parts
+    zero, part_quads = sign + codes.centre, formats.GROUP_QUADS // codes.parts
 
     @nl.device_function
     def weights(unit: Any, number: i64) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-        word = signed_codes(unit, number) ^ sign * 0x01010101
+        word = signed_codes(unit, number) ^ sign * formats.EACH_BYTE
         scale, offset = part_floats(unit, number // part_quads)
         return (
             nl.fma(scale, nl.to_float(byte_of(word, 0) - zero), offset),

@@ -1,8 +1,8 @@
-"""ggml's float types. `format` explains the terms."""
+"""ggml's float types."""
 
 from typing import Any
 
-from numbakern.linear.format import Format
+from numbakern.linear.formats import Format
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i64
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.linear.format import Format
-from numbakern.linear.types_32 import IQ4_NL, MXFP4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
-from numbakern.linear.types_iq import IQ2_XXS, IQ3_S, IQ3_XXS, IQ4_XS
-from numbakern.linear.types_k import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
-from numbakern.linear.types_plain import BF16, F16, F32
+from numbakern.linear.formats import Format
+from numbakern.linear.formats.blocks_of_32 import IQ4_NL, MXFP4, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
+from numbakern.linear.formats.floats import BF16, F16, F32
+from numbakern.linear.formats.i_quants import IQ2_XXS, IQ3_S, IQ3_XXS, IQ4_XS
+from numbakern.linear.formats.k_quants import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
 from numbakern.runtime.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 #: The formats that are arrays of a NumPy dtype.

@@ -1,4 +1,4 @@
-"""ggml's IQ types with blocks of 256 weights, a unit each. `format` explains the terms.
+"""ggml's IQ types with blocks of 256 weights, a unit each.
 
 Numbers below are words from the start of the unit.
 """
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.linear.format import Codes, Format, Half
-from numbakern.linear.types_32 import NONLINEAR, nibbles
+from numbakern.linear.formats import Codes, Format, Half
+from numbakern.linear.formats.blocks_of_32 import NONLINEAR, nibbles
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i64, u32
 
@@ -65,24 +65,29 @@ IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S._replace(grid=_grid("
 
 
 def _xxs(
-    entry: Callable[..., Any], grid: nl.WordTable, highest: int, scale: Half, start: int, step: int
+    entry: Callable[..., Any],
+    grid: nl.WordTable,
+    highest: int,
+    scale: Half,
+    start: int,
+    stride: int,
 ) -> Codes:
     def signs_on_cpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
         """The eighth sign makes their count even. All four fields get theirs at once."""
-        word = unit[start + step * (number >> 3)]
+        word = unit[start + stride * (number >> 3)]
         twos = word ^ word >> 1
         sevens = twos ^ twos >> 2 ^ twos >> 4 ^ word >> 6
         late = word >> 4 & 0x00E1C387 | sevens << 3 & 0x01020408
         return late if number & 1 else word, 7 * (number >> 1 & 3)
 
     def signs_on_gpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
-        """A lane of a batch needs only one field."""
-        field = u32(unit[start + step * (number >> 3)] >> 7 * (number >> 1 & 3) & 0x7F)
+        """A lane of a GEMM needs only one field."""
+        field = u32(unit[start + stride * (number >> 3)] >> 7 * (number >> 1 & 3) & 0x7F)
         return u32(field | nl.popcount(field) << 7), 4 * (number & 1)
 
     @nl.device_function
     def part_scale(unit: Any, part: i64) -> Lanes:
-        return unit[start + step * part] >> 27 | 1
+        return unit[start + stride * part] >> 27 | 1
 
     signs = nl.device_function(signs_on_cpu, signs_on_gpu)
     return Codes(entry, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)

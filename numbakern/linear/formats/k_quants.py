@@ -1,4 +1,4 @@
-"""ggml's K types, whose blocks of 256 weights are a unit each. `format` explains the terms.
+"""ggml's K types, whose blocks of 256 weights are a unit each.
 
 Their codes lie in *planes* of eight words, where a field of each byte belongs to each of several
 groups in turn. Numbers below are words from the start of the block.
@@ -7,7 +7,7 @@ groups in turn. Numbers below are words from the start of the block.
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.format import Codes, Format, Half, byte_of
+from numbakern.linear.formats import EACH_BYTE, Codes, Format, Half, byte_of
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i64
 
@@ -17,7 +17,7 @@ def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
     """A quad's fields of `bits` bits, from the planes at `start`."""
     position = (number >> 3) * bits
     word = unit[start + (position & -8) + (number & 7)]
-    return word >> (position & 7) & ((1 << bits) - 1) * 0x01010101
+    return word >> (position & 7) & ((1 << bits) - 1) * EACH_BYTE
 
 
 # Q2_K: a byte for each part (0), with its scale below its offset; codes (4); two halves (20).

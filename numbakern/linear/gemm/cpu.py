@@ -1,44 +1,39 @@
-"""The product for several tokens on the CPU.
+"""GEMM on the CPU.
 
-A few tiles side by side are a *panel*. A stretch of it is unpacked once into the L1 cache, in
-nearly the same form for every format, and then multiplied by one set of tokens after another.
+A panel's k-tile is unpacked once into the L1 cache, in nearly the same layout for every format, and
+then multiplied by one token tile after another.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.cpu_records import fetch_results, make_records, write_tile
-from numbakern.linear.cpu_tiles import TILE_ROWS, prefetcher
-from numbakern.linear.decoding import decoder_of, weight_reader
-from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format
-from numbakern.linear.ggml_types import FORMATS, QUANTIZED
-from numbakern.linear.records import (
-    ROUNDED_WORDS,
-    SCALE,
-    SUMS,
-    Records,
-    recipe_for,
-    record_of,
-    record_words,
-)
-from numbakern.linear.tiles import Tiles
+from numbakern.linear import activations
+from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, Activations
+from numbakern.linear.activations.cpu import prefetch_results, prepare_activations, write_tile
+from numbakern.linear.formats import GROUP, GROUP_QUADS, QUAD, WORD_BYTES, Format
+from numbakern.linear.formats.decoding import decoder_of, make_read_weights
+from numbakern.linear.formats.ggml import FORMATS, QUANTIZED
+from numbakern.linear.repack import Tiles
+from numbakern.linear.repack.cpu import TILE_ROWS, make_prefetch
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i64, u32
 
-#: A set's sums for a panel take half of the vector registers.
-_SET, _PANEL_TILES = 4, 4 if nl.VNNI else 2
-_SUMS = _SET * _PANEL_TILES
+#: A token tile's sums for a panel take half of the vector registers.
+_TILE_TOKENS, _PANEL_TILES = 4, 4 if nl.VNNI else 2
+_SUMS = _TILE_TOKENS * _PANEL_TILES
 _PANEL_ROWS = _PANEL_TILES * TILE_ROWS
-#: The most tokens that share an unpacked stretch.
+#: The most tokens that share an unpacked k-tile.
 _TASK_TOKENS = 128
-#: Unpacked codes are followed by a scale and an offset for each part.
-_ROUNDED_VECTORS = (GROUP_QUADS + 4) * _PANEL_TILES
-_GROUP_VECTORS = {True: _ROUNDED_VECTORS, False: GROUP * _PANEL_TILES}
+_TASKS_PER_THREAD, _WEIGHTS_PER_NANOSECOND = 4, 16
+_LINE_WORDS = nl.CACHE_LINE // WORD_BYTES
+#: Unpacked codes are followed by a scale and an offset for each of up to two parts.
+_INT8_VECTORS = (GROUP_QUADS + 2 * 2) * _PANEL_TILES
+_GROUP_VECTORS = {True: _INT8_VECTORS, False: GROUP * _PANEL_TILES}
 
-_set_of_ints, _set_of_floats = nl.local_array(nl.IntVec, _SUMS), nl.local_array(nl.FloatVec, _SUMS)
+_int_sums, _float_sums = nl.local_array(nl.IntVec, _SUMS), nl.local_array(nl.FloatVec, _SUMS)
 _task_sums = nl.local_array(nl.FloatVec, _TASK_TOKENS * _PANEL_TILES)
 
 
@@ -48,7 +43,7 @@ def _dot_for(codes: Any) -> nl.ByteDot:
     return nl.byte_dot(GROUP_QUADS // codes.parts, lowest, codes.highest, codes.centre)
 
 
-def _code_unpacker(format_: Any) -> Callable[..., Any]:
+def _make_unpack_codes(format_: Any) -> Callable[..., Any]:
     """Make ``unpack(unit, group, target)``. Its vectors lie `_PANEL_TILES` apart."""
     decoder, parts = decoder_of(format_), format_.codes.parts
     codes, part_floats = decoder.signed_codes, decoder.part_floats
@@ -68,8 +63,8 @@ def _code_unpacker(format_: Any) -> Callable[..., Any]:
     return unpack
 
 
-def _float_unpacker(format_: Format) -> Callable[..., Any]:
-    weights = weight_reader(format_)
+def _make_unpack_floats(format_: Format) -> Callable[..., Any]:
+    weights = make_read_weights(format_)
 
     @nl.device_function
     def unpack(unit: Pointer[Any], group: i64, target: Pointer[Any]) -> None:
@@ -82,12 +77,12 @@ def _float_unpacker(format_: Format) -> Callable[..., Any]:
 
 
 @functools.cache
-def _code_multiplier(
+def _make_add_int8_k_tile(
     add: Any, run: int, has_centre: bool, parts: int, has_offset: bool
 ) -> Callable[..., Any]:
-    """Make ``add_stretch(unpacked, groups, inputs, ahead, sums)``.
+    """Make ``add_k_tile(unpacked, groups, inputs, ahead, sums)``.
 
-    sums: [tokens in a set, tiles]. The next call's records lie `ahead` words past `inputs`.
+    sums: [_TILE_TOKENS, _PANEL_TILES]. The next call's inputs lie `ahead` words past `inputs`.
     """
     part_quads = GROUP_QUADS // parts
 
@@ -95,56 +90,54 @@ def _code_multiplier(
     def add_part(
         unpacked: Pointer[Any], part: i64, inputs: Pointer[u32], sums: Pointer[Any]
     ) -> None:
-        partials, products = _set_of_ints(), _set_of_ints()
+        partials, products = _int_sums(), _int_sums()
         for at in nl.unroll(_SUMS):
-            start = inputs[at // _PANEL_TILES * ROUNDED_WORDS + SUMS + part] if has_centre else 0
+            start = inputs[at // _PANEL_TILES * INT8_WORDS + SUMS + part] if has_centre else 0
             partials[at], products[at] = nl.splat(nl.IntVec, start), nl.splat(nl.IntVec, 0)
-        for step in nl.unroll(part_quads):
-            quad = part * part_quads + step
+        for number in nl.unroll(part_quads):
+            quad = part * part_quads + number
             for at in nl.unroll(_SUMS):
                 token, tile = at // _PANEL_TILES, at % _PANEL_TILES
                 codes = unpacked[quad * _PANEL_TILES + tile]
-                partials[at] = add(partials[at], codes, inputs[token * ROUNDED_WORDS + quad])
-                if step % run == run - 1:
+                partials[at] = add(partials[at], codes, inputs[token * INT8_WORDS + quad])
+                if number % run == run - 1:
                     products[at] += nl.widen_sums(partials[at], 1)
                     partials[at] = nl.splat(nl.IntVec, 0)
             for at in nl.unroll(_SUMS):
-                nl.materialize(products[at] if step % run == run - 1 else partials[at])
+                nl.materialize(products[at] if number % run == run - 1 else partials[at])
         floats = nl.cast(unpacked, nl.FloatVec) + (GROUP_QUADS + 2 * part) * _PANEL_TILES
         for at in nl.unroll(_SUMS):
-            record, tile = (
-                nl.cast(inputs, f32) + at // _PANEL_TILES * ROUNDED_WORDS,
-                at % _PANEL_TILES,
-            )
-            sums[at] = nl.fma(nl.to_float(products[at]) * floats[tile], record[SCALE], sums[at])
+            x_group = nl.cast(inputs, f32) + at // _PANEL_TILES * INT8_WORDS
+            tile = at % _PANEL_TILES
+            sums[at] = nl.fma(nl.to_float(products[at]) * floats[tile], x_group[SCALE], sums[at])
             if has_offset:
-                sums[at] = nl.fma(floats[_PANEL_TILES + tile], record[SUMS + part], sums[at])
+                sums[at] = nl.fma(floats[_PANEL_TILES + tile], x_group[SUMS + part], sums[at])
 
     @nl.device_function
-    def add_stretch(
+    def add_k_tile(
         unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
     ) -> None:
         for _ in nl.span(0, groups, 1):
-            for line in nl.unroll(_SET * ROUNDED_WORDS // 16):
-                nl.prefetch(inputs + (ahead + 16 * line))
+            for line in nl.unroll(_TILE_TOKENS * INT8_WORDS // _LINE_WORDS):
+                nl.prefetch(inputs + (ahead + _LINE_WORDS * line))
             for part in nl.unroll(parts):
                 add_part(unpacked, part, inputs, sums)
-            unpacked, inputs = unpacked + _ROUNDED_VECTORS, inputs + _SET * ROUNDED_WORDS
+            unpacked, inputs = unpacked + _INT8_VECTORS, inputs + _TILE_TOKENS * INT8_WORDS
 
-    return add_stretch
+    return add_k_tile
 
 
 @nl.device_function
-def _add_floats(
+def _add_float_k_tile(
     unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
 ) -> None:
-    partials = _set_of_floats()  # short sums keep the rounding error down
+    partials = _float_sums()  # short sums keep the rounding error down
     for at in nl.unroll(_SUMS):
         partials[at] = nl.splat(nl.FloatVec, 0)
-    for step in nl.span(0, groups * GROUP_QUADS, 1):
-        weights = nl.cast(unpacked, nl.FloatVec) + step * QUAD * _PANEL_TILES
-        x = nl.cast(inputs, f32) + ((step >> 3) * _SET * GROUP + (step & 7) * QUAD)
-        nl.prefetch(inputs + (ahead + step * _SET * QUAD))
+    for number in nl.span(0, groups * GROUP_QUADS, 1):
+        weights = nl.cast(unpacked, nl.FloatVec) + number * QUAD * _PANEL_TILES
+        x = nl.cast(inputs, f32) + ((number >> 3) * _TILE_TOKENS * GROUP + (number & 7) * QUAD)
+        nl.prefetch(inputs + (ahead + number * _TILE_TOKENS * QUAD))
         for i in nl.unroll(QUAD):
             for at in nl.unroll(_SUMS):
                 token, tile = at // _PANEL_TILES, at % _PANEL_TILES
@@ -155,15 +148,16 @@ def _add_floats(
 
 
 @functools.cache
-def _stretch_unpacker(format_: Format, rounds: bool) -> Callable[..., Any]:
-    """Make ``unpack_stretch(tiles, first_row, first_unit, units, unpacked)``."""
-    unpack = (_code_unpacker if rounds else _float_unpacker)(format_)
+def _make_unpack_k_tile(format_: Format, quantize_x: bool) -> Callable[..., Any]:
+    """Make ``unpack_k_tile(tiles, first_row, first_unit, units, unpacked)``."""
+    unpack = (_make_unpack_codes if quantize_x else _make_unpack_floats)(format_)
     unit_words, unit_groups = format_.unit_words, format_.unit_groups
-    fetch_ahead, group_vectors = prefetcher(format_, unit_groups), _GROUP_VECTORS[rounds]
-    each_group = nl.unroll if rounds else range  # unrolled, floats would take seconds to compile
+    prefetch, group_vectors = make_prefetch(format_, unit_groups), _GROUP_VECTORS[quantize_x]
+    # Unrolled, floats would take seconds to compile.
+    each_group = nl.unroll if quantize_x else range
 
     @nl.device_function
-    def unpack_stretch(
+    def unpack_k_tile(
         tiles: Tiles, first_row: i64, first_unit: i64, units: i64, unpacked: Pointer[Any]
     ) -> None:
         for at in nl.span(0, units * _PANEL_TILES, 1):
@@ -172,74 +166,76 @@ def _stretch_unpacker(format_: Format, rounds: bool) -> Callable[..., Any]:
             start = nl.cast(tiles.words + row * tiles.units * unit_words, nl.WordVec)
             words = start + (first_unit + unit) * unit_words
             for group in each_group(unit_groups):
-                fetch_ahead(words, group)
+                prefetch(words, group)
                 target = unpacked + ((unit * unit_groups + group) * group_vectors + tile)
                 unpack(words, group, target)
 
-    return unpack_stretch
+    return unpack_k_tile
 
 
 @jit.variants_from([*((f, True) for f in QUANTIZED), *((f, False) for f in FORMATS)])
-def multiplier(format_: Any, rounds: bool) -> jit.CpuKernel:
-    unpack_stretch, add_stretch = _stretch_unpacker(format_, rounds), _add_floats
-    if rounds:
+def gemm_kernel(format_: Any, quantize_x: bool) -> jit.CpuKernel:
+    unpack_k_tile, add_k_tile = _make_unpack_k_tile(format_, quantize_x), _add_float_k_tile
+    if quantize_x:
         codes, dot = format_.codes, _dot_for(format_.codes)
-        form = dot.add, dot.run, dot.centre > 0, codes.parts, codes.offset is not None
-        add_stretch = _code_multiplier(*form)
-    unit_groups, set_words = format_.unit_groups, _SET * record_words(rounds)
-    stretch_groups = 16 if rounds and not nl.VNNI else 8  # up to 32 KB
-    stretch_units = stretch_groups // unit_groups
-    one_stretch = nl.local_array(nl.WordVec, stretch_groups * _GROUP_VECTORS[rounds])
+        traits = dot.add, dot.run, dot.centre > 0, codes.parts, codes.offset is not None
+        add_k_tile = _make_add_int8_k_tile(*traits)
+    unit_groups = format_.unit_groups
+    x_tile_words = _TILE_TOKENS * activations.group_words(quantize_x)
+    k_tile_groups = 16 if quantize_x and not nl.VNNI else 8  # up to 32 KB
+    k_tile_units = k_tile_groups // unit_groups
+    one_k_tile = nl.local_array(nl.WordVec, k_tile_groups * _GROUP_VECTORS[quantize_x])
 
     @jit.CpuKernel
-    def multiply(
-        task: i64, tiles: Tiles, records: Records, task_tokens: i64, bias: nl.Floats, out: nl.Floats
+    def gemm(
+        task: i64, tiles: Tiles, xq: Activations, task_tokens: i64, bias: nl.Floats, out: nl.Floats
     ) -> None:
-        """out: [tokens, rows]. A task owns a panel for `task_tokens` tokens; a lane owns a row."""
-        panels = (tiles.rows + _PANEL_ROWS - 1) // _PANEL_ROWS
+        """GEMM: out[M, N] = x[M, K] @ W[N, K].T + bias[N].
+
+        A task owns a panel for `task_tokens` tokens, and a lane owns a row.
+        """
+        panels = nl.ceil_div(tiles.rows, _PANEL_ROWS)
         first_row, first_token = task % panels * _PANEL_ROWS, task // panels * task_tokens
-        tokens = min(records.tokens - first_token, task_tokens)
-        unpacked, sums = one_stretch(), _task_sums()
-        for at in nl.span(0, (tokens + _SET - 1 & -_SET) * _PANEL_TILES, 1):
+        tokens = min(xq.tokens - first_token, task_tokens)
+        unpacked, sums = one_k_tile(), _task_sums()
+        for at in nl.span(0, (tokens + _TILE_TOKENS - 1 & -_TILE_TOKENS) * _PANEL_TILES, 1):
             row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
-            fetch_results(row, tiles.rows, out, token)
+            prefetch_results(row, tiles.rows, out, token)
             sums[at] = nl.splat(nl.FloatVec, 0)
-        for first_unit in range(0, tiles.units, stretch_units):
-            units = min(tiles.units - first_unit, stretch_units)
-            unpack_stretch(tiles, first_row, first_unit, units, unpacked)
-            for token in nl.span(0, tokens, _SET):
-                inputs = record_of(records, first_token + token, first_unit * unit_groups)
-                to_next_stretch = stretch_groups - token // _SET * records.groups
-                ahead = (records.groups if token + _SET < tokens else to_next_stretch) * set_words
+        for first_unit in range(0, tiles.units, k_tile_units):
+            units = min(tiles.units - first_unit, k_tile_units)
+            unpack_k_tile(tiles, first_row, first_unit, units, unpacked)
+            for token in nl.span(0, tokens, _TILE_TOKENS):
+                inputs = activations.locate_group(xq, first_token + token, first_unit * unit_groups)
+                to_next_k_tile = k_tile_groups - token // _TILE_TOKENS * xq.groups
+                ahead = xq.groups if token + _TILE_TOKENS < tokens else to_next_k_tile
                 own = sums + token * _PANEL_TILES
-                add_stretch(unpacked, units * unit_groups, inputs, ahead, own)
+                add_k_tile(unpacked, units * unit_groups, inputs, ahead * x_tile_words, own)
         for at in nl.span(0, tokens * _PANEL_TILES, 1):
             row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
             write_tile(sums + at, row, tiles.rows, bias, out, token)
 
-    return multiply
+    return gemm
 
 
-def multiply(
+def gemm(
     context: CpuContext,
     format_: Format,
-    rounds: bool,
+    quantize_x: bool,
     tiles: Tiles,
     x: nl.Floats,
     tokens: int,
     bias: nl.Floats,
     out: nl.Floats,
 ) -> None:
-    centre = _dot_for(format_.codes).centre if rounds else 0
-    groups, recipe = tiles.units * format_.unit_groups, recipe_for(format_, rounds, _SET, centre)
-    records = make_records(context, x, tokens, tiles.columns, groups, recipe)
-    panels, sets = nl.ceil_div(tiles.rows, _PANEL_ROWS), nl.ceil_div(tokens, _SET)
-    shares = max(nl.ceil_div(tokens, _TASK_TOKENS), min(4 * context.threads // panels, sets))
-    task_tokens = nl.ceil_div(sets, shares) * _SET
-    tasks, nanoseconds = (
-        panels * nl.ceil_div(tokens, task_tokens),
-        sets * (tiles.rows * tiles.columns // 16),
-    )
-    context.launch(
-        multiplier(format_, rounds), tasks, nanoseconds, tiles, records, task_tokens, bias, out
-    )
+    centre = _dot_for(format_.codes).centre if quantize_x else 0
+    groups = tiles.units * format_.unit_groups
+    layout = activations.layout_for(format_, quantize_x, _TILE_TOKENS, centre)
+    xq = prepare_activations(context, x, tokens, tiles.columns, groups, layout)
+    panels, token_tiles = nl.ceil_div(tiles.rows, _PANEL_ROWS), nl.ceil_div(tokens, _TILE_TOKENS)
+    to_fill_threads = min(_TASKS_PER_THREAD * context.threads // panels, token_tiles)
+    panel_tasks = max(nl.ceil_div(tokens, _TASK_TOKENS), to_fill_threads)
+    task_tokens = nl.ceil_div(token_tiles, panel_tasks) * _TILE_TOKENS
+    kernel, tasks = gemm_kernel(format_, quantize_x), panels * nl.ceil_div(tokens, task_tokens)
+    nanoseconds = token_tiles * (tiles.rows * tiles.columns // _WEIGHTS_PER_NANOSECOND)
+    context.launch(kernel, tasks, nanoseconds, tiles, xq, task_tokens, bias, out)

@@ -1,121 +1,121 @@
-"""The product for several tokens on the GPU. `cuda_step` introduces its arithmetic.
+"""GEMM on the GPU: the pipeline and the epilogue around `mma`, which has the arithmetic.
 
-Where rows and tokens are too few to fill the GPU, the inputs are cut into *slices*. Each slice's
-sums then go to scratch memory, and a last kernel adds them in order.
+Where rows and tokens are too few to fill the GPU, K is divided into *splits* (split-K). Each
+split's sums then go to scratch memory, and a last kernel adds them in order.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.linear.cuda_forms import CODES, FLOATS, HALVES, Form, form_for, laps_in_a_slice
-from numbakern.linear.cuda_records import make_half_records, make_records
-from numbakern.linear.cuda_step import BANDS, Step, quad_gap
-from numbakern.linear.cuda_tiles import TILE_ROWS, staged_words, unit_stager
-from numbakern.linear.decoding import table_stager
-from numbakern.linear.format import Format
-from numbakern.linear.ggml_types import FORMATS, QUANTIZED
-from numbakern.linear.records import Records, recipe_for
-from numbakern.linear.tiles import Tiles
+from numbakern.linear.activations import Activations, layout_for
+from numbakern.linear.activations.cuda import prepare_activations, prepare_halves
+from numbakern.linear.formats import WORD_BYTES, Format
+from numbakern.linear.formats.decoding import make_stage_table
+from numbakern.linear.gemm.mma import MMA_SUMS, WARP_MMAS, MainLoop, configs, quad_gap
+from numbakern.linear.gemm.mma.configs import TileConfig
+from numbakern.linear.repack import Tiles
+from numbakern.linear.repack.cuda import COPY_WORDS, TILE_ROWS, make_stage_unit, staged_words
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
-#: A block has a thread for each of its rows.
-_ROWS = 128
-_TILES = nl.WARP // TILE_ROWS
+#: A thread block has a thread for each of its rows.
+_PANEL_ROWS = 128
+_WARP_TILES = nl.WARP // TILE_ROWS
+_BLOCK_COPY_WORDS = COPY_WORDS * _PANEL_ROWS
 #: Words from one token's results to the next token's, which spreads them over the banks.
 _RESULT_STRIDE = nl.WARP + 4
 _SUMS_IN_FLIGHT = 16
 _some_sums = nl.local_array(f32, _SUMS_IN_FLIGHT)
-#: Precise steps are long, so that unrolling them would only slow the compiler.
+#: Iterations in TF32 are long, so that unrolling them would only slow the compiler.
 _in_a_loop = nl.device_function(lambda count: nl.span(0, count, 1))
 
 
-class Cut(NamedTuple):
-    """How a product is shared among blocks."""
+class Partition(NamedTuple):
+    """How a product is shared among thread blocks."""
 
-    sets: u32
-    slices: u32
-    slice_units: i32
+    token_tiles: u32
+    splits: u32
+    split_units: i32
 
 
-def _record_copier(words: int) -> Callable[..., Any]:
-    """Make ``copy_records(shared, records)``, by which a block starts to copy that many words."""
-    turns, rest = divmod(words, 4 * _ROWS)
+def _make_copy_activations(words: int) -> Callable[..., Any]:
+    """Make the function by which a thread block starts to copy `words` words to shared memory."""
+    copies, rest = divmod(words, _BLOCK_COPY_WORDS)
 
     @nl.device_function
-    def copy_records(shared: Pointer[u32], records: Pointer[u32]) -> None:
-        own = i32(4 * nl.thread_index())
-        for turn in nl.unroll(turns + 1):
-            if turn < turns or (rest and own < rest):
-                nl.copy_async(shared + own + turn * 4 * _ROWS, records + own + turn * 4 * _ROWS)
+    def copy_activations(shared: Pointer[u32], xq: Pointer[u32]) -> None:
+        own = i32(COPY_WORDS * nl.thread_index())
+        for copy in nl.unroll(copies + 1):
+            if copy < copies or (rest and own < rest):
+                first = copy * _BLOCK_COPY_WORDS
+                nl.copy_async(shared + own + first, xq + own + first)
 
-    return copy_records
+    return copy_activations
 
 
-def _units_adder(format_: Format, form: Form, step: Step) -> Callable[..., Any]:
-    """Make ``add_units(source, units, records, staged, sums)``, which gives the row's level."""
-    groups, unit_groups, lap_units = form.step_groups, format_.unit_groups, form.lap_units(format_)
-    fragment_words, shared_words, unpack, add_group, raise_level, _ = step
-    lap_steps, set_words = lap_units * unit_groups // groups, form.set_size * form.record_words
+def _make_run_main_loop(format_: Format, config: TileConfig, loop: MainLoop) -> Callable[..., Any]:
+    """Make the loop over the `left` units of a split. It gives the row's exponent (`mma.half`)."""
+    groups, unit_groups = config.iteration_groups, format_.unit_groups
+    k_tile_units = config.k_tile_units(format_)
+    fragment_words, shared_words, unpack, add_group, raise_exponent, _ = loop
+    iterations = k_tile_units * unit_groups // groups
+    x_tile_words = config.tile_tokens * config.group_words
     tile_words, staged_tile = format_.unit_words * TILE_ROWS, staged_words(format_)
-    stage_unit, copy_records = unit_stager(format_.unit_words), _record_copier(groups * set_words)
-    both_buffers = nl.shared_array(u32, 2 * groups * set_words)
-    all_shared = nl.shared_array(u32, _ROWS // nl.WARP * groups * shared_words or 1)
+    stage_unit = make_stage_unit(format_.unit_words)
+    copy_activations = _make_copy_activations(groups * x_tile_words)
+    both_buffers = nl.shared_array(u32, 2 * groups * x_tile_words)
+    all_shared = nl.shared_array(u32, _PANEL_ROWS // nl.WARP * groups * shared_words or 1)
     some_fragments = nl.local_array(u32, groups * fragment_words)
-    each_step = _in_a_loop if form is FLOATS else nl.unroll
+    each_iteration = _in_a_loop if config is configs.TF32 else nl.unroll
 
     @nl.device_function
-    def copy_lap(source: Pointer[u32], left: i32, staged: Pointer[u32]) -> None:
-        """Past the end, a unit is repeated. It meets records of zeros."""
+    def copy_k_tile(source: Pointer[u32], left: i32, staged: Pointer[u32]) -> None:
+        """Past the end, a unit is repeated. It meets activations of zero."""
         tile, row = nl.lane_index() // TILE_ROWS, i32(nl.thread_index() & TILE_ROWS - 1)
         own = staged + tile * staged_tile
-        for number in nl.unroll(lap_units):
+        for number in nl.unroll(k_tile_units):
             unit = source + number * tile_words if number == 0 or number < left else source
-            stage_unit(unit, row, own + number * _TILES * staged_tile)
+            stage_unit(unit, row, own + number * _WARP_TILES * staged_tile)
 
     @nl.device_function
-    def add_units(
-        source: Pointer[u32],
-        left: i32,
-        records: Pointer[u32],
-        staged: Pointer[u32],
-        sums: Pointer[f32],
+    def run_main_loop(
+        source: Pointer[u32], left: i32, xq: Pointer[u32], staged: Pointer[u32], sums: Pointer[f32]
     ) -> i32:
-        """While a step is multiplied, the next one's records and weights are on their way."""
-        fragments, buffer, level = some_fragments(), i32(0), i32(0)
+        """While one iteration multiplies, the next one's operands are on their way."""
+        fragments, buffer, exponent = some_fragments(), i32(0), i32(0)
         shared = all_shared() + nl.warp_index() * groups * shared_words
-        copy_lap(source, left, staged)
-        copy_records(both_buffers(), records)
+        copy_k_tile(source, left, staged)
+        copy_activations(both_buffers(), xq)
         while left > 0:
-            source, left = source + lap_units * tile_words, i32(left - lap_units)
-            for in_lap in each_step(lap_steps):
+            source, left = source + k_tile_units * tile_words, i32(left - k_tile_units)
+            for iteration in each_iteration(iterations):
                 nl.wait_for_copies()
                 nl.sync_block()
-                inputs, records = both_buffers() + buffer, records + groups * set_words
-                buffer, is_last = i32(groups * set_words - buffer), in_lap == lap_steps - 1
+                inputs, xq = both_buffers() + buffer, xq + groups * x_tile_words
+                buffer, is_last = i32(groups * x_tile_words - buffer), iteration == iterations - 1
                 if left > 0 or not is_last:
-                    copy_records(both_buffers() + buffer, records)
-                if in_lap == 0:
-                    level = raise_level(staged, level, sums)
+                    copy_activations(both_buffers() + buffer, xq)
+                if iteration == 0:
+                    exponent = raise_exponent(staged, exponent, sums)
                 for number in nl.unroll(groups):
-                    unit, group = divmod(u32(in_lap * groups + number), u32(unit_groups))
-                    units = staged + unit * _TILES * staged_tile
+                    unit, group = divmod(u32(iteration * groups + number), u32(unit_groups))
+                    units = staged + unit * _WARP_TILES * staged_tile
                     own = fragments + number * fragment_words
-                    unpack(units, i64(group), level, own, shared + number * shared_words)
+                    unpack(units, i64(group), exponent, own, shared + number * shared_words)
                 nl.sync_warp()
                 if left > 0 and is_last:
-                    copy_lap(source, left, staged)
+                    copy_k_tile(source, left, staged)
                 for number in nl.unroll(groups):
-                    own, first = fragments + number * fragment_words, inputs + number * set_words
+                    own, first = fragments + number * fragment_words, inputs + number * x_tile_words
                     add_group(own, shared + number * shared_words, first, sums)
-        return level
+        return exponent
 
-    return add_units
+    return run_main_loop
 
 
 @nl.device_function
-def _write_eight_columns(
+def _write_mma_columns(
     sums: Pointer[f32],
     staged: Pointer[f32],
     repeats: i64,
@@ -128,7 +128,7 @@ def _write_eight_columns(
     """A warp trades its sums through `staged`, so that each lane writes its own row."""
     lane = nl.lane_index()
     own = staged + (2 * (lane & 3) * _RESULT_STRIDE + (lane >> 2))
-    for at in nl.unroll(4 * BANDS):
+    for at in nl.unroll(MMA_SUMS * WARP_MMAS):
         own[(at & 1) * _RESULT_STRIDE + (at >> 1) * 8] = sums[at]
     nl.sync_warp()
     for token in nl.span(0, min(tokens, nl.MMA_COLUMNS // repeats), 1):
@@ -137,113 +137,121 @@ def _write_eight_columns(
     nl.sync_warp()
 
 
-@jit.variants_from(
-    [
-        *((format_, form) for format_ in QUANTIZED for form in (*CODES, HALVES)),
-        *((format_, FLOATS) for format_ in FORMATS),
-    ]
-)
-def multiplier(format_: Format, form: Form) -> jit.CudaKernel:
-    step, stage_table = form.make_step(format_, form.set_size), table_stager(format_)
-    add_units, finish = _units_adder(format_, form, step), step.finish
-    warp_words = form.lap_units(format_) * _TILES * staged_words(format_)
-    set_size, columns = form.set_size, max(form.set_size, nl.MMA_COLUMNS)
+@jit.variants_from(configs.VARIANTS)
+def gemm_kernel(format_: Format, config: TileConfig) -> jit.CudaKernel:
+    loop = config.make_main_loop(format_, config.tile_tokens)
+    stage_table = make_stage_table(format_)
+    run_main_loop, finish = _make_run_main_loop(format_, config, loop), loop.finish
+    warp_words = config.k_tile_units(format_) * _WARP_TILES * staged_words(format_)
+    tile_tokens, columns = config.tile_tokens, max(config.tile_tokens, nl.MMA_COLUMNS)
     tile_words, unit_groups = format_.unit_words * TILE_ROWS, format_.unit_groups
-    record_words, one_set = form.record_words, nl.local_array(f32, columns)
-    all_weights = nl.shared_array(u32, _ROWS // nl.WARP * warp_words)
+    group_words, lane_sums = config.group_words, nl.local_array(f32, columns)
+    all_weights = nl.shared_array(u32, _PANEL_ROWS // nl.WARP * warp_words)
 
-    @jit.cuda_kernel(_ROWS, form.resident)
-    def multiply(
+    @jit.cuda_kernel(_PANEL_ROWS, config.blocks_per_sm)
+    def gemm(
         tiles: Tiles,
-        records: Records,
+        xq: Activations,
         divisors: Pointer[f32],
-        cut: Cut,
+        partition: Partition,
         bias: nl.Floats,
         out: nl.Floats,
     ) -> None:
-        """out: [slices, tokens, rows]. A block owns `_ROWS` rows of one slice, for one set.
+        """GEMM: out[splits, M, N] = x[M, K] @ W[N, K].T + bias[N], over each split of K.
 
-        divisors: [tokens], padded to whole sets. Only records of halves have them.
+        A thread block owns a panel, for one token tile and one split; a warp owns 32 of its rows.
+        Only activations in halves have divisors[M], which are padded to whole token tiles.
         """
-        job, token_set = u32(u32(nl.block_index()) // cut.sets), u32(nl.block_index()) % cut.sets
-        panel, slice_ = job // cut.slices, i64(job % cut.slices)
-        row, first_token = i64(panel) * _ROWS + nl.thread_index(), i64(token_set) * set_size
-        first_unit = slice_ * cut.slice_units
-        units = i32(min(tiles.units - first_unit, cut.slice_units))
+        job = u32(u32(nl.block_index()) // partition.token_tiles)
+        token_tile = u32(nl.block_index()) % partition.token_tiles
+        panel, split = job // partition.splits, i64(job % partition.splits)
+        row = i64(panel) * _PANEL_ROWS + nl.thread_index()
+        first_token = i64(token_tile) * tile_tokens
+        first_unit = split * partition.split_units
+        units = i32(min(tiles.units - first_unit, partition.split_units))
         tile = min(row, tiles.rows - 1) // TILE_ROWS
         source = tiles.words + (tile * tiles.units + first_unit) * tile_words
-        first_record = first_token * records.groups + first_unit * unit_groups * set_size
+        first_group = first_token * xq.groups + first_unit * unit_groups * tile_tokens
         stage_table()
-        weights, sums = all_weights() + nl.warp_index() * warp_words, one_set()
+        weights, sums = all_weights() + nl.warp_index() * warp_words, lane_sums()
         for at in nl.unroll(columns):
             sums[at] = f32(0)
         nl.wait_for_inputs()
         if units:
-            inputs = records.words + first_record * record_words
-            finish(add_units(source, units, inputs, weights, sums), divisors + first_token, sums)
+            inputs = xq.words + first_group * group_words
+            exponent = run_main_loop(source, units, inputs, weights, sums)
+            finish(exponent, divisors + first_token, sums)
         shift, staged = nl.read_float_or_zero(bias, min(row, tiles.rows - 1)), nl.cast(weights, f32)
-        tokens = i32(records.tokens - first_token if row < tiles.rows else 0)
-        first = (slice_ * records.tokens + first_token) * tiles.rows + row
-        for eight in nl.unroll(columns // nl.MMA_COLUMNS):
-            own, start = sums + eight * 4 * BANDS, first + eight * nl.MMA_COLUMNS * tiles.rows
-            left, repeats = i32(tokens - eight * nl.MMA_COLUMNS), columns // set_size
-            _write_eight_columns(own, staged, repeats, out, start, tiles.rows, left, shift)
+        tokens = i32(xq.tokens - first_token if row < tiles.rows else 0)
+        first = (split * xq.tokens + first_token) * tiles.rows + row
+        for n in nl.unroll(columns // nl.MMA_COLUMNS):
+            own = sums + n * MMA_SUMS * WARP_MMAS
+            start = first + n * nl.MMA_COLUMNS * tiles.rows
+            left, repeats = i32(tokens - n * nl.MMA_COLUMNS), columns // tile_tokens
+            _write_mma_columns(own, staged, repeats, out, start, tiles.rows, left, shift)
 
-    return multiply
+    return gemm
 
 
-@jit.cuda_kernel(_ROWS)
-def add_slices(
-    sums: Pointer[f32], slices: i32, results: i32, rows: u32, bias: nl.Floats, out: nl.Floats
+@jit.cuda_kernel(_PANEL_ROWS)
+def reduce_splits(
+    sums: Pointer[f32], splits: i32, results: i32, rows: u32, bias: nl.Floats, out: nl.Floats
 ) -> None:
-    """sums: [slices, results]. out: [results / rows, rows]. A thread owns a result."""
+    """out[M, N] = the sum of sums[splits, M * N], in order, + bias[N]. A thread owns a result."""
     nl.wait_for_inputs()
     result, total, values = nl.grid_thread(), f32(0), _some_sums()
     if result < results:
-        for first in nl.span(0, slices, _SUMS_IN_FLIGHT):
+        for first in nl.span(0, splits, _SUMS_IN_FLIGHT):
             for i in nl.unroll(_SUMS_IN_FLIGHT):
                 at = u32((first + i) * results + result)
-                values[i] = sums[at] if i32(slices - first) > i else f32(0)
+                values[i] = sums[at] if i32(splits - first) > i else f32(0)
             for i in nl.unroll(_SUMS_IN_FLIGHT):
                 total += values[i]
         nl.write_float(out, result, total + nl.read_float_or_zero(bias, u32(result) % rows))
 
 
-def multiply(
+def gemm(
     context: Any,
     format_: Format,
-    rounds: bool,
+    quantize_x: bool,
     tiles: Tiles,
     x: nl.Floats,
     tokens: int,
     bias: nl.Floats,
     out: nl.Floats,
 ) -> None:
-    form, results = form_for(rounds, tokens), tokens * tiles.rows
-    sets, lap_units = nl.ceil_div(tokens, form.set_size), form.lap_units(format_)
-    blocks, laps = sets * nl.ceil_div(tiles.rows, _ROWS), nl.ceil_div(tiles.units, lap_units)
-    lap_inputs, processors = lap_units * format_.unit_weights, context.gpu.multiprocessors
-    slice_laps = laps_in_a_slice(processors, form.resident, blocks, laps or 1, lap_inputs)
-    slices = nl.ceil_div(laps, slice_laps) or 1
-    cut, blocks = Cut(sets, slices, slice_laps * lap_units), blocks * slices
-    groups, padded = laps * lap_units * format_.unit_groups, sets * form.set_size
+    config, results = configs.config_for(quantize_x, tokens), tokens * tiles.rows
+    token_tiles = nl.ceil_div(tokens, config.tile_tokens)
+    k_tile_units = config.k_tile_units(format_)
+    blocks = token_tiles * nl.ceil_div(tiles.rows, _PANEL_ROWS)
+    k_tiles = nl.ceil_div(tiles.units, k_tile_units)
+    k_tile_columns = k_tile_units * format_.unit_weights
+    k_tiles_per_split = configs.choose_k_tiles_per_split(
+        context.gpu.multiprocessors, config.blocks_per_sm, blocks, k_tiles or 1, k_tile_columns
+    )
+    splits = nl.ceil_div(k_tiles, k_tiles_per_split) or 1
+    partition = Partition(token_tiles, splits, k_tiles_per_split * k_tile_units)
+    blocks = blocks * splits
+
+    groups, padded = k_tiles * k_tile_units * format_.unit_groups, token_tiles * config.tile_tokens
     words, divisors, sums = context.scratch(
-        4 * padded * groups * form.record_words,
-        4 * padded,
-        4 * slices * results if slices > 1 else 0,
+        WORD_BYTES * padded * groups * config.group_words,
+        WORD_BYTES * padded,
+        WORD_BYTES * splits * results if splits > 1 else 0,
     )
     centre = format_.codes.centre if format_.codes else 0
-    records = Records(words, tokens, groups, recipe_for(format_, rounds, form.set_size, centre))
-    if form is HALVES:
-        make_half_records(context, x, tiles.columns, records, quad_gap(format_), divisors)
+    layout = layout_for(format_, quantize_x, config.tile_tokens, centre)
+    xq = Activations(words, tokens, groups, layout)
+    if config is configs.HALF:
+        prepare_halves(context, x, tiles.columns, xq, quad_gap(format_), divisors)
     else:
-        make_records(context, x, tiles.columns, records)
-    kernel = multiplier(format_, form)
-    if slices == 1:
-        context.launch(kernel, blocks, tiles, records, divisors, cut, bias, out)
+        prepare_activations(context, x, tiles.columns, xq)
+
+    kernel = gemm_kernel(format_, config)
+    if splits == 1:
+        context.launch(kernel, blocks, tiles, xq, divisors, partition, bias, out)
         return
-    partial = nl.Floats(sums, nl.FLOAT32_CODE)
-    context.launch(kernel, blocks, tiles, records, divisors, cut, nl.floats(None), partial)
-    context.launch(
-        add_slices, nl.ceil_div(results, _ROWS), sums, slices, results, tiles.rows, bias, out
-    )
+    no_bias, partial = nl.floats(None), nl.Floats(sums, nl.FLOAT32_CODE)
+    context.launch(kernel, blocks, tiles, xq, divisors, partition, no_bias, partial)
+    blocks = nl.ceil_div(results, _PANEL_ROWS)
+    context.launch(reduce_splits, blocks, sums, splits, results, tiles.rows, bias, out)

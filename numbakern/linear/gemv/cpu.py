@@ -1,15 +1,15 @@
-"""The product for one token on the CPU. Weights are decoded in registers, as they stream past."""
+"""GEMV on the CPU, with VNNI, AVX2 or portable byte products."""
 
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.cpu_records import make_records, write_tile
-from numbakern.linear.cpu_tiles import TILE_ROWS, prefetcher
-from numbakern.linear.decoding import decoder_of, weight_reader
-from numbakern.linear.format import GROUP, GROUP_QUADS, QUAD, Format
-from numbakern.linear.ggml_types import FORMATS
-from numbakern.linear.records import ROUNDED_WORDS, SCALE, SUMS, recipe_for, record_words
-from numbakern.linear.tiles import Tiles
+from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, group_words, layout_for
+from numbakern.linear.activations.cpu import prepare_activations, write_tile
+from numbakern.linear.formats import GROUP_QUADS, QUAD, Format
+from numbakern.linear.formats.decoding import decoder_of, make_read_weights
+from numbakern.linear.formats.ggml import FORMATS
+from numbakern.linear.repack import Tiles
+from numbakern.linear.repack.cpu import TILE_ROWS, make_prefetch
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
@@ -19,9 +19,10 @@ from numbakern.runtime.lang import Lanes, Pointer, f32, i64, u32
 _STREAMS = 2
 #: Tasks are long, since each starts with nothing prefetched, but several let threads end together.
 _TASK_BYTES, _TASKS_PER_THREAD = 1 << 20, 8
-#: A *stretch* of groups is unrolled together. It is a whole block, unless each lane loads its own
-#: codes from a grid: that makes 2,000 instructions, which run faster as a loop.
+#: A block's groups are all unrolled, unless each lane loads its own codes from a grid. That makes
+#: 2,000 instructions, which run faster as a loop over this many groups at a time.
 _GATHERING_GROUPS = 2
+_BYTES_PER_NANOSECOND = 16
 _for_each_stream = nl.local_array(nl.FloatVec, _STREAMS)
 
 
@@ -30,35 +31,35 @@ def _dot_for(codes: Any) -> Any:
     return nl.byte_dot(GROUP_QUADS // codes.parts, codes.lowest, codes.highest, codes.centre)
 
 
-def _rounded_adder(format_: Any) -> Callable[..., Any]:
-    """Make ``add_unit(unit, inputs, total)``, for rounded records."""
-    described, decoder, dot = format_.codes, decoder_of(format_), _dot_for(format_.codes)
-    codes, give_signs = decoder.codes, decoder.give_signs
-    scale, offset, has_offset = decoder.scale, decoder.offset, described.offset is not None
-    part_scale, part_offset, parts = described.part_scale, described.part_offset, described.parts
+def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, total)``, for int8 activations."""
+    spec, decoder, dot = format_.codes, decoder_of(format_), _dot_for(format_.codes)
+    codes, apply_signs = decoder.codes, decoder.apply_signs
+    scale, offset, has_offset = decoder.scale, decoder.offset, spec.offset is not None
+    part_scale, part_offset, parts = spec.part_scale, spec.part_offset, spec.parts
     prepare, add, run, centre = dot.prepare, dot.add, dot.run, dot.centre
     blocks, block_groups = format_.unit_blocks, format_.block_groups
     part_quads = GROUP_QUADS // parts
-    fetch_ahead = prefetcher(format_, format_.unit_weights // QUAD)
-    stretch = _GATHERING_GROUPS if described.grid and not nl.VNNI else block_groups
-    stretch_words = format_.unit_words * stretch // format_.unit_groups
-    for_each_part = nl.local_array(nl.WordVec, stretch * parts)
+    prefetch = make_prefetch(format_, format_.unit_weights // QUAD)
+    unrolled = _GATHERING_GROUPS if spec.grid and not nl.VNNI else block_groups
+    unrolled_words = format_.unit_words * unrolled // format_.unit_groups
+    for_each_part = nl.local_array(nl.WordVec, unrolled * parts)
 
     @nl.device_function
     def group_products(
-        unit: Pointer[Any], turn: i64, group: i64, record: Pointer[u32], factors: Pointer[Any]
+        unit: Pointer[Any], iteration: i64, group: i64, x_group: Pointer[u32], factors: Pointer[Any]
     ) -> Lanes:
-        """For the group that comes `turn` stretches after `group`."""
+        """The integer dot product of group ``iteration * unrolled + group``."""
         products = nl.splat(nl.IntVec, 0)
         for part in nl.unroll(parts):
-            partial = nl.splat(nl.IntVec, record[SUMS + part] if centre else 0)
-            for step in nl.unroll(part_quads):
-                at = part * part_quads + step
-                number = (turn * stretch + group) * GROUP_QUADS + at
-                fetch_ahead(unit + turn * stretch_words, group * GROUP_QUADS + at)
-                inputs = give_signs(unit, number, nl.splat(nl.WordVec, record[at]))
+            partial = nl.splat(nl.IntVec, x_group[SUMS + part] if centre else 0)
+            for in_part in nl.unroll(part_quads):
+                at = part * part_quads + in_part
+                number = (iteration * unrolled + group) * GROUP_QUADS + at
+                prefetch(unit + iteration * unrolled_words, group * GROUP_QUADS + at)
+                inputs = apply_signs(unit, number, nl.splat(nl.WordVec, x_group[at]))
                 partial = add(partial, prepare(codes(unit, number)), inputs)
-                if step % run == run - 1:
+                if in_part % run == run - 1:
                     products += nl.widen_sums(partial, factors[part])
                     partial = nl.splat(nl.IntVec, 0)
         return products
@@ -69,22 +70,22 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
         if has_offset:
             shift = nl.splat(nl.FloatVec, -0.0)
             for part in nl.unroll(block_groups * parts):
-                record = nl.cast(inputs, f32) + (first + part // parts) * ROUNDED_WORDS
+                x_group = nl.cast(inputs, f32) + (first + part // parts) * INT8_WORDS
                 factor = nl.to_float(part_offset(unit, first * parts + part))
-                shift = nl.fma(factor, record[SUMS + part % parts], shift)
+                shift = nl.fma(factor, x_group[SUMS + part % parts], shift)
             total = nl.fma(offset(unit, block), shift, total)
             nl.materialize(total)
         scaled = nl.splat(nl.FloatVec, -0.0)
-        for turn in nl.span(0, block_groups // stretch, 1):
-            start = first + turn * stretch
-            for part in nl.unroll(stretch * parts):  # together, since parts share most of this work
+        for iteration in nl.span(0, block_groups // unrolled, 1):
+            start = first + iteration * unrolled
+            # Together, since parts share most of this work.
+            for part in nl.unroll(unrolled * parts):
                 factors[part] = nl.splat(nl.WordVec, part_scale(unit, start * parts + part))
-            for group in nl.unroll(stretch):
-                codes_record = inputs + (start + group) * ROUNDED_WORDS
-                products = group_products(
-                    unit, turn, first + group, codes_record, factors + group * parts
-                )
-                scaled = nl.fma(nl.to_float(products), nl.cast(codes_record, f32)[SCALE], scaled)
+            for group in nl.unroll(unrolled):
+                x_codes = inputs + (start + group) * INT8_WORDS
+                own_factors = factors + group * parts
+                products = group_products(unit, iteration, first + group, x_codes, own_factors)
+                scaled = nl.fma(nl.to_float(products), nl.cast(x_codes, f32)[SCALE], scaled)
                 nl.materialize(scaled)
         return nl.fma(scale(unit, block), scaled, total)
 
@@ -97,20 +98,18 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
     return add_unit
 
 
-def _plain_adder(format_: Format) -> Callable[..., Any]:
-    """Make ``add_unit(unit, inputs, total)``, for records of floats."""
-    weights, fetch_ahead = weight_reader(format_), prefetcher(format_, GROUP_QUADS)
+def _make_add_float_unit(format_: Format) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, total)``, for float32 activations."""
+    weights, prefetch = make_read_weights(format_), make_prefetch(format_, GROUP_QUADS)
 
     @nl.device_function
     def add_unit(unit: Pointer[Any], inputs: Pointer[u32], total: Lanes) -> Lanes:
         even = odd = nl.splat(nl.FloatVec, -0.0)  # short sums keep the rounding error down
-        for number in nl.unroll(GROUP // QUAD):
-            fetch_ahead(unit, number)
+        for number in nl.unroll(GROUP_QUADS):
+            prefetch(unit, number)
             (a, b, c, d), x = weights(unit, number), nl.cast(inputs, f32) + number * QUAD
-            even, odd = (
-                nl.fma(c, x[2], nl.fma(a, x[0], even)),
-                nl.fma(d, x[3], nl.fma(b, x[1], odd)),
-            )
+            even = nl.fma(c, x[2], nl.fma(a, x[0], even))
+            odd = nl.fma(d, x[3], nl.fma(b, x[1], odd))
             nl.materialize(even)  # lines that are read in order are fetched sooner
             nl.materialize(odd)
         return total + (even + odd)
@@ -119,33 +118,38 @@ def _plain_adder(format_: Format) -> Callable[..., Any]:
 
 
 @jit.variants(FORMATS)
-def multiplier(format_: Format) -> jit.CpuKernel:
-    rounds, unit_words = format_.codes is not None, format_.unit_words
-    add_unit = (_rounded_adder if rounds else _plain_adder)(format_)
-    unit_records = format_.unit_groups * record_words(rounds)
+def gemv_kernel(format_: Format) -> jit.CpuKernel:
+    quantize_x, unit_words = format_.codes is not None, format_.unit_words
+    add_unit = (_make_add_int8_unit if quantize_x else _make_add_float_unit)(format_)
+    x_unit_words = format_.unit_groups * group_words(quantize_x)
 
     @jit.CpuKernel
-    def multiply(
-        task: i64, tiles: Tiles, run: i64, inputs: Pointer[u32], bias: nl.Floats, out: nl.Floats
+    def gemv(
+        task: i64, tiles: Tiles, height: i64, inputs: Pointer[u32], bias: nl.Floats, out: nl.Floats
     ) -> None:
-        """out: [rows]. A task owns `_STREAMS` runs of `run` rows, and a lane owns a row."""
-        sums, row_words, start = _for_each_stream(), tiles.units * unit_words, task * _STREAMS * run
-        for first_row in range(start, start + run, TILE_ROWS):
-            streams = min((tiles.rows - first_row + run - 1) // run, _STREAMS)
+        """GEMV: out[N] = W[N, K] @ x[K] + bias[N].
+
+        A task owns `_STREAMS` ranges of `height` rows, and a lane owns a row.
+        """
+        sums, row_words = _for_each_stream(), tiles.units * unit_words
+        start = task * _STREAMS * height
+        for first_row in range(start, start + height, TILE_ROWS):
+            streams = min((tiles.rows - first_row + height - 1) // height, _STREAMS)
             for stream in nl.unroll(_STREAMS):
                 sums[stream] = nl.splat(nl.FloatVec, 0)
             for unit in range(tiles.units):
                 for stream in range(streams):
-                    tile = nl.cast(tiles.words + (first_row + stream * run) * row_words, nl.WordVec)
-                    records = inputs + unit * unit_records
-                    sums[stream] = add_unit(tile + unit * unit_words, records, sums[stream])
+                    row = first_row + stream * height
+                    tile = nl.cast(tiles.words + row * row_words, nl.WordVec)
+                    x_unit = inputs + unit * x_unit_words
+                    sums[stream] = add_unit(tile + unit * unit_words, x_unit, sums[stream])
             for stream in range(streams):
-                write_tile(sums + stream, first_row + stream * run, tiles.rows, bias, out, 0)
+                write_tile(sums + stream, first_row + stream * height, tiles.rows, bias, out, 0)
 
-    return multiply
+    return gemv
 
 
-def multiply(
+def gemv(
     context: CpuContext,
     format_: Format,
     tiles: Tiles,
@@ -154,14 +158,13 @@ def multiply(
     out: nl.Floats,
 ) -> None:
     centre = _dot_for(format_.codes).centre if format_.codes else 0
-    groups, recipe = tiles.units * format_.unit_groups, recipe_for(format_, True, 1, centre)
-    records = make_records(context, x, 1, tiles.columns, groups, recipe)
-    count, tile_bytes = (
-        nl.ceil_div(tiles.rows, TILE_ROWS),
-        TILE_ROWS * tiles.units * format_.unit_bytes,
-    )
+    groups, layout = tiles.units * format_.unit_groups, layout_for(format_, True, 1, centre)
+    xq = prepare_activations(context, x, 1, tiles.columns, groups, layout)
+    tile_count = nl.ceil_div(tiles.rows, TILE_ROWS)
+    tile_bytes = TILE_ROWS * tiles.units * format_.unit_bytes
     fewest_tasks = _TASKS_PER_THREAD * context.threads
-    task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), count // fewest_tasks)
-    run = max(task_tiles // _STREAMS, 1) * TILE_ROWS
-    tasks, nanoseconds = nl.ceil_div(tiles.rows, _STREAMS * run), count * tile_bytes // 16
-    context.launch(multiplier(format_), tasks, nanoseconds, tiles, run, records.words, bias, out)
+    task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), tile_count // fewest_tasks)
+    height = max(task_tiles // _STREAMS, 1) * TILE_ROWS
+    tasks = nl.ceil_div(tiles.rows, _STREAMS * height)
+    nanoseconds = tile_count * tile_bytes // _BYTES_PER_NANOSECOND
+    context.launch(gemv_kernel(format_), tasks, nanoseconds, tiles, height, xq.words, bias, out)

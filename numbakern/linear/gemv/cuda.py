@@ -1,52 +1,50 @@
-"""The product for one token on the GPU. Weights are decoded in registers, as they stream past."""
+"""GEMV on the GPU, with `dp4a`."""
 
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.cuda_records import make_records
-from numbakern.linear.cuda_tiles import TILE_ROWS, unit_loader
-from numbakern.linear.decoding import decoder_of, table_stager, weight_reader
-from numbakern.linear.format import GROUP_QUADS, QUAD, Format
-from numbakern.linear.ggml_types import FORMATS
-from numbakern.linear.records import (
-    ROUNDED_WORDS,
-    SCALE,
-    Records,
-    recipe_for,
-    record_bytes,
-    record_words,
-)
-from numbakern.linear.tiles import Tiles
+from numbakern.linear import activations
+from numbakern.linear.activations import INT8_WORDS, SCALE, Activations
+from numbakern.linear.activations.cuda import prepare_activations
+from numbakern.linear.formats import GROUP_QUADS, QUAD, WORD_BYTES, Format
+from numbakern.linear.formats.decoding import decoder_of, make_read_weights, make_stage_table
+from numbakern.linear.formats.ggml import FORMATS
+from numbakern.linear.repack import Tiles
+from numbakern.linear.repack.cuda import COPY_WORDS, TILE_ROWS, make_load_unit
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 _MOST_WARPS = 8
-#: The blocks that share a processor, which bounds their registers.
-_RESIDENT = 5
+#: The thread blocks that share an SM, which bounds their registers.
+_BLOCKS_PER_SM = 5
 #: The units that a warp works on side by side.
-_SLICES = nl.WARP // TILE_ROWS
-#: With this many words between them, their records lie in different banks.
-_GAP = 4
-#: Weights fetched into L2 while the records are still being made.
-_HEAD_START_BYTES = 4 << 20
+_WARP_UNITS = nl.WARP // TILE_ROWS
+#: With this many words between them, their staged activations lie in different banks.
+_PADDING = 4
+#: The words that eight lanes copy at once.
+_LINE = TILE_ROWS * COPY_WORDS
+#: Weights fetched into L2 while the activations are still being quantized.
+_PREFETCH_BYTES, _PREFETCH_MULTIPLE = 4 << 20, 512
+#: A unit is small up to this size.
+_SMALL_UNIT_WORDS = 10
 
 _partials = nl.shared_array(f32, _MOST_WARPS * TILE_ROWS)
 
 
-def _rounded_adder(format_: Any) -> Callable[..., Any]:
-    """Make ``add_unit(unit, inputs, total)``, for rounded records."""
-    described, decoder = format_.codes, decoder_of(format_)
+def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, total)``, for int8 activations."""
+    spec, decoder = format_.codes, decoder_of(format_)
     codes, scale, offset = decoder.signed_codes, decoder.scale, decoder.offset
-    part_scale, part_offset, parts = described.part_scale, described.part_offset, described.parts
-    has_centre, has_offset = described.centre > 0, described.offset is not None
+    part_scale, part_offset, parts = spec.part_scale, spec.part_offset, spec.parts
+    has_centre, has_offset = spec.centre > 0, spec.offset is not None
     blocks, block_groups = format_.unit_blocks, format_.block_groups
 
     @nl.device_function
-    def dot(unit: Pointer[u32], group: i64, record: Pointer[u32], starts: Any) -> i32:
+    def dot(unit: Pointer[u32], group: i64, x_group: Pointer[u32], starts: Any) -> i32:
         total = products = i32(0)
         for half in nl.unroll(2):
-            x = nl.load_4_words(record + 4 * half)
+            x = nl.load_4_words(x_group + 4 * half)
             if half < parts:
                 products = i32(starts[half] if has_centre else 0)
             for i in nl.unroll(4):
@@ -61,9 +59,9 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
             scaled = shift = f32(-0.0)
             for in_block in nl.unroll(block_groups):
                 group = block * block_groups + in_block
-                record = inputs + group * ROUNDED_WORDS
-                x_scale, first, second, _ = nl.load_4_words(record + SCALE)
-                products = nl.to_float(dot(unit, group, record, (first, second)))
+                x_group = inputs + group * INT8_WORDS
+                x_scale, first, second, _ = nl.load_4_words(x_group + SCALE)
+                products = nl.to_float(dot(unit, group, x_group, (first, second)))
                 scaled = nl.fma(products, nl.word_to_float(x_scale), scaled)
                 for part in nl.unroll(parts):
                     factor = nl.to_float(part_offset(unit, group * parts + part))
@@ -76,45 +74,45 @@ def _rounded_adder(format_: Any) -> Callable[..., Any]:
     return add_unit
 
 
-def _plain_adder(format_: Format) -> Callable[..., Any]:
-    """Make ``add_unit(unit, inputs, total)``, for records of floats."""
-    weights = weight_reader(format_)
+def _make_add_float_unit(format_: Format) -> Callable[..., Any]:
+    """Make ``add_unit(unit, inputs, total)``, for float32 activations."""
+    weights = make_read_weights(format_)
 
     @nl.device_function
     def add_unit(unit: Pointer[u32], inputs: Pointer[u32], total: f32) -> f32:
-        part = f32(0)  # short sums keep the rounding error down
+        partial = f32(0)  # short sums keep the rounding error down
         for number in nl.unroll(GROUP_QUADS):
             quad, x = weights(unit, number), nl.load_4_words(inputs + number * QUAD)
             for i in nl.unroll(QUAD):
-                part = nl.fma(quad[i], nl.word_to_float(x[i]), part)
-        return total + part
+                partial = nl.fma(quad[i], nl.word_to_float(x[i]), partial)
+        return total + partial
 
     return add_unit
 
 
 def _warps_for(format_: Format) -> int:
-    """Long blocks need the registers that fewer warps leave."""
+    """Blocks of 256 weights need the registers that fewer warps leave."""
     return _MOST_WARPS if format_.block_groups <= 1 else _MOST_WARPS // 2
 
 
 def _units_at_once(format_: Format) -> int:
     """Small units are loaded two at a time, to keep memory busy."""
-    return 2 if format_.unit_words <= 10 else 1
+    return 2 if format_.unit_words <= _SMALL_UNIT_WORDS else 1
 
 
-def _round_loader(unit_words: int, unit_records: int, at_once: int) -> Callable[..., Any]:
-    """Make ``load_round(source, inputs, first, units, words, staged)``.
+def _make_load_units(unit_words: int, x_unit_words: int, at_once: int) -> Callable[..., Any]:
+    """Make ``load_units(source, inputs, first, units, words, staged)``.
 
-    Eight lanes ask for their next units and for those units' records, and wait once for all.
+    Eight lanes ask for their next units and for the matching activations, and wait once for all.
     """
-    load_unit, (turns, rest) = unit_loader(unit_words), divmod(unit_records, 4 * TILE_ROWS)
+    load_unit, (copies, rest) = make_load_unit(unit_words), divmod(x_unit_words, _LINE)
 
     @nl.device_function
-    def unit_at(first: i32, step: i64, units: i32) -> i64:
-        return i64(min(i32(first + step * _SLICES), i32(units - 1)))
+    def unit_at(first: i32, number: i64, units: i32) -> i64:
+        return i64(min(i32(first + number * _WARP_UNITS), i32(units - 1)))
 
     @nl.device_function
-    def load_round(
+    def load_units(
         source: Pointer[u32],
         inputs: Pointer[u32],
         first: i32,
@@ -123,61 +121,58 @@ def _round_loader(unit_words: int, unit_records: int, at_once: int) -> Callable[
         staged: Pointer[u32],
     ) -> None:
         row = i32(nl.thread_index() & TILE_ROWS - 1)
-        for step in nl.unroll(at_once):
-            unit = source + unit_at(first, step, units) * unit_words * TILE_ROWS
-            load_unit(unit, row, words + step * unit_words)
+        for number in nl.unroll(at_once):
+            unit = source + unit_at(first, number, units) * unit_words * TILE_ROWS
+            load_unit(unit, row, words + number * unit_words)
         nl.sync_warp()  # placed here, it also keeps the assembler from moving a load past the wait
-        for step in nl.unroll(at_once):
-            target = staged + 4 * row + step * _SLICES * (unit_records + _GAP)
-            records = inputs + unit_at(first, step, units) * unit_records + 4 * row
-            for turn in nl.unroll(turns + 1):
-                if turn < turns or (rest and 4 * row < rest):
-                    nl.copy_async(
-                        target + turn * 4 * TILE_ROWS, records + turn * 4 * TILE_ROWS, True
-                    )
+        for number in nl.unroll(at_once):
+            target = staged + COPY_WORDS * row + number * _WARP_UNITS * (x_unit_words + _PADDING)
+            x_unit = inputs + unit_at(first, number, units) * x_unit_words + COPY_WORDS * row
+            for copy in nl.unroll(copies + 1):
+                if copy < copies or (rest and COPY_WORDS * row < rest):
+                    nl.copy_async(target + copy * _LINE, x_unit + copy * _LINE, True)
         nl.wait_for_copies()
         nl.sync_warp()
 
-    return load_round
+    return load_units
 
 
 @jit.variants(FORMATS)
-def multiplier(format_: Format) -> jit.CudaKernel:
-    rounds, unit_words = format_.codes is not None, format_.unit_words
-    add_unit = (_rounded_adder if rounds else _plain_adder)(format_)
-    unit_records, at_once = format_.unit_groups * record_words(rounds), _units_at_once(format_)
-    load_round = _round_loader(unit_words, unit_records, at_once)
-    stage_table = table_stager(format_)
-    warps, record_stride = _warps_for(format_), unit_records + _GAP
+def gemv_kernel(format_: Format) -> jit.CudaKernel:
+    quantize_x, unit_words = format_.codes is not None, format_.unit_words
+    add_unit = (_make_add_int8_unit if quantize_x else _make_add_float_unit)(format_)
+    x_unit_words = format_.unit_groups * activations.group_words(quantize_x)
+    at_once = _units_at_once(format_)
+    load_units = _make_load_units(unit_words, x_unit_words, at_once)
+    stage_table = make_stage_table(format_)
+    warps, x_unit_stride = _warps_for(format_), x_unit_words + _PADDING
     some_units = nl.local_array(u32, at_once * unit_words)
-    all_records = nl.shared_array(u32, warps * _SLICES * at_once * record_stride)
+    all_staged = nl.shared_array(u32, warps * _WARP_UNITS * at_once * x_unit_stride)
 
-    @jit.cuda_kernel(warps * nl.WARP, _RESIDENT)
-    def multiply(
-        tiles: Tiles, inputs: Pointer[u32], head_start: i32, bias: nl.Floats, out: nl.Floats
+    @jit.cuda_kernel(warps * nl.WARP, _BLOCKS_PER_SM)
+    def gemv(
+        tiles: Tiles, inputs: Pointer[u32], prefetch_bytes: i32, bias: nl.Floats, out: nl.Floats
     ) -> None:
-        """out: [rows]. A block owns a tile.
+        """GEMV: out[N] = W[N, K] @ x[K] + bias[N].
 
-        A lane owns a row, and each eight lanes take every so-manyth unit of it.
+        A thread block owns a tile of 8 rows, and lane l has row l % 8. Each 8 lanes stride over the
+        units of K, and their sums are added at the end.
         """
         source = tiles.words + nl.block_index() * tiles.units * unit_words * TILE_ROWS
-        if nl.thread_index() == 0 and head_start:
-            nl.prefetch_span(nl.cast(source, u8), head_start)
+        if nl.thread_index() == 0 and prefetch_bytes:
+            nl.prefetch_span(nl.cast(source, u8), prefetch_bytes)
         stage_table()
-        row, slice_, units = (
-            nl.lane_index() % TILE_ROWS,
-            nl.lane_index() // TILE_ROWS,
-            i32(tiles.units),
-        )
-        first, words, total = i32(nl.warp_index() * _SLICES * at_once), some_units(), f32(0)
-        staged = all_records() + (first + slice_) * record_stride
+        row, in_warp = nl.lane_index() % TILE_ROWS, nl.lane_index() // TILE_ROWS
+        units = i32(tiles.units)
+        first, words, total = i32(nl.warp_index() * _WARP_UNITS * at_once), some_units(), f32(0)
+        staged = all_staged() + (first + in_warp) * x_unit_stride
         nl.wait_for_inputs()
         for start in nl.span(first, units, nl.block_size() // TILE_ROWS * at_once):
-            load_round(source, inputs, i32(start + slice_), units, words, staged)
-            for step in nl.unroll(at_once):
-                records = staged + step * _SLICES * record_stride
-                added = add_unit(words + step * unit_words, records, total)
-                total = added if i32(start + slice_ + step * _SLICES) < units else total
+            load_units(source, inputs, i32(start + in_warp), units, words, staged)
+            for number in nl.unroll(at_once):
+                x_unit = staged + number * _WARP_UNITS * x_unit_stride
+                added = add_unit(words + number * unit_words, x_unit, total)
+                total = added if i32(start + in_warp + number * _WARP_UNITS) < units else total
         total = nl.warp_sum(total, TILE_ROWS, nl.WARP)
         if nl.lane_index() < TILE_ROWS:
             _partials()[nl.warp_index() * TILE_ROWS + row] = total
@@ -185,24 +180,23 @@ def multiplier(format_: Format) -> jit.CudaKernel:
         out_row = nl.block_index() * TILE_ROWS + row
         if nl.thread_index() < TILE_ROWS and out_row < tiles.rows:
             total = f32(0)
-            for at in nl.span(row, nl.block_size() // _SLICES, TILE_ROWS):
+            for at in nl.span(row, nl.block_size() // _WARP_UNITS, TILE_ROWS):
                 total += _partials()[at]
             nl.write_float(out, out_row, total + nl.read_float_or_zero(bias, out_row))
 
-    return multiply
+    return gemv
 
 
-def multiply(
+def gemv(
     context: Any, format_: Format, tiles: Tiles, x: nl.Floats, bias: nl.Floats, out: nl.Floats
 ) -> None:
-    recipe = recipe_for(format_, True, 1, format_.codes.centre if format_.codes else 0)
-    groups, count = tiles.units * format_.unit_groups, nl.ceil_div(tiles.rows, TILE_ROWS)
-    (inputs,) = context.scratch(record_bytes(1, groups, recipe))
-    make_records(context, x, tiles.columns, Records(inputs, 1, groups, recipe))
-    useful = -(-tiles.units // (_SLICES * _units_at_once(format_)))
-    threads = max(min(useful, _warps_for(format_)), 1) * nl.WARP
-    tile_bytes = 4 * TILE_ROWS * tiles.units * format_.unit_words
-    head_start = min(_HEAD_START_BYTES // count & -512, tile_bytes)
-    context.launch(
-        multiplier(format_), count, tiles, inputs, head_start, bias, out, threads=threads
-    )
+    layout = activations.layout_for(format_, True, 1, format_.codes.centre if format_.codes else 0)
+    groups, tile_count = tiles.units * format_.unit_groups, nl.ceil_div(tiles.rows, TILE_ROWS)
+    (inputs,) = context.scratch(activations.activation_bytes(1, groups, layout))
+    prepare_activations(context, x, tiles.columns, Activations(inputs, 1, groups, layout))
+    useful_warps = nl.ceil_div(tiles.units, _WARP_UNITS * _units_at_once(format_))
+    threads = max(min(useful_warps, _warps_for(format_)), 1) * nl.WARP
+    tile_bytes = WORD_BYTES * TILE_ROWS * tiles.units * format_.unit_words
+    prefetch_bytes = min(_PREFETCH_BYTES // tile_count & -_PREFETCH_MULTIPLE, tile_bytes)
+    kernel = gemv_kernel(format_)
+    context.launch(kernel, tile_count, tiles, inputs, prefetch_bytes, bias, out, threads=threads)

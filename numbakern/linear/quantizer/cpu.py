@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.linear.cpu_fitting import Fields, Range, Scheme, fit_block
-from numbakern.linear.format import GROUP, Format, PowerOfTwo
-from numbakern.linear.packing import packing_of
-from numbakern.linear.tiles import GgmlRows, ggml_rows, move_word
-from numbakern.linear.types_32 import Q8_0
+from numbakern.linear.activations import INT8_MAX, SMALLEST_DIVISOR
+from numbakern.linear.formats import GROUP, MOST_UNIT_WEIGHTS, Format, PowerOfTwo
+from numbakern.linear.formats.blocks_of_32 import Q8_0
+from numbakern.linear.formats.ggml import PLAIN
+from numbakern.linear.quantizer.fitting import MOST_PARTS, Fields, Range, Scheme, fit_block
+from numbakern.linear.quantizer.packing import packing_of
+from numbakern.linear.repack import GgmlRows, ggml_rows, repack_word
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
@@ -19,12 +21,12 @@ _HALF_INFINITY, _INFINITY, _SMALLEST_HALF = 0x7C00, float("inf"), 2.0**-24
 #: No type with halves reaches this far, and up to here a fit's sums stay finite.
 _BEYOND_HALVES = 1e9
 _Q8_0_BYTES = Q8_0.block_bytes
-_MOST_WEIGHTS, _MOST_FIELDS = 256, 256 + 2 * 16 + 2
+#: A unit's codes, and a scale and an offset for each part and for the block.
+_MOST_FIELDS = MOST_UNIT_WEIGHTS + 2 * MOST_PARTS + 2
+_NANOSECONDS_PER_Q8_0_WEIGHT, _NANOSECONDS_PER_SEARCHED_WEIGHT = 2, 10
 _one_group, _one_word = nl.local_array(f32, GROUP), nl.local_array(nl.IntVec, 1)
-_one_block, _all_fields = (
-    nl.local_array(nl.FloatVec, _MOST_WEIGHTS),
-    nl.local_array(nl.IntVec, _MOST_FIELDS),
-)
+_one_block = nl.local_array(nl.FloatVec, MOST_UNIT_WEIGHTS)
+_all_fields = nl.local_array(nl.IntVec, _MOST_FIELDS)
 
 
 @nl.device_function
@@ -45,10 +47,10 @@ def _is_worse_than_zeros(weights: Pointer[f32], scale: f32, codes: Pointer[i8]) 
 
 
 @jit.CpuKernel
-def encode_q8_0(
+def quantize_q8_0(
     row: i64, values: nl.Floats, blocks: i64, data: Pointer[u8], failed: Pointer[u8]
 ) -> None:
-    """values: [rows, blocks * 32]. data: [rows, blocks * 34]. failed: [rows]. A task owns a row.
+    """Quantize values[N, K] into data[N, row bytes], or set failed[N]. A task owns a row.
 
     At eight bits a search gains little, so this writes the same bytes as ggml. Those codes suit the
     scale before it is rounded, and rounding to the smallest half can double it. Where they are then
@@ -56,16 +58,16 @@ def encode_q8_0(
     """
     weights = _one_group()
     for block in range(row * blocks, (row + 1) * blocks):
-        peak, has_nan = f32(0), False
+        amax, has_nan = f32(0), False
         for i in range(GROUP):
             weights[i] = nl.read_float(values, block * GROUP + i)
-            peak, has_nan = max(peak, abs(weights[i])), has_nan | (weights[i] != weights[i])
-        scale, target = peak / f32(127), data + block * _Q8_0_BYTES
+            amax, has_nan = max(amax, abs(weights[i])), has_nan | (weights[i] != weights[i])
+        scale, target = amax / f32(INT8_MAX), data + block * _Q8_0_BYTES
         half = nl.float_to_half(scale)
         if has_nan or half >= _HALF_INFINITY:
             failed[row] = 1
             return
-        inverse = f32(1) / scale if scale > f32(1e-36) else f32(0)
+        inverse = f32(1) / scale if scale > f32(SMALLEST_DIVISOR) else f32(0)
         target[0], target[1], codes = half, half >> 8, nl.cast(target, i8) + 2
         _write_q8_0_codes(weights, inverse, codes)
         if half == 1 and _is_worse_than_zeros(weights, f32(_SMALLEST_HALF), codes):
@@ -93,7 +95,7 @@ def _fields_of(first: Pointer[Any], block: i64, blocks: i64, scheme: Scheme) -> 
 
 
 @jit.CpuKernel
-def encode_by_search(
+def quantize_by_search(
     task: i64,
     values: nl.Floats,
     rows: i64,
@@ -103,7 +105,7 @@ def encode_by_search(
     ggml: GgmlRows,
     failed: Pointer[u8],
 ) -> None:
-    """values: [rows, blocks, weights]. failed: [rows]. Each of a task's lanes owns a row."""
+    """Quantize values[N, K] into ggml's rows, or set failed[N]. A task's lanes each own a row."""
     weights, fields, word = _one_block(), _all_fields(), _one_word()
     count, first_row = scheme.block_parts * scheme.part_weights, task * nl.LANES
     unit_blocks = 2 if count == GROUP else 1
@@ -130,7 +132,7 @@ def encode_by_search(
                 word[0] = word[0] | (fields[source[0]] >> source[1] & 1 ^ source[2]) << bit
             for lane in range(lanes):
                 unit, own = block // unit_blocks, nl.cast(word, u32) + lane
-                move_word(ggml, first_row + lane, unit, number, own, False)
+                repack_word(ggml, first_row + lane, unit, number, own, False)
 
 
 @functools.cache
@@ -139,11 +141,12 @@ def _scheme_of(format_: Any) -> Scheme:
     levels = Range(codes.lowest - codes.centre, codes.highest - codes.centre)
     table = sorted((level - codes.centre, code) for code, level in enumerate(codes.table))
     entries: Any = np.array(table, np.float32)
+    stride = 2.5 if table else 0.1 if levels.highest < 8 else 0.2
     return Scheme(
         levels,
         entries,
         len(table),
-        2.5 if table else 0.1 if levels.highest < 8 else 0.2,
+        stride,
         GROUP // codes.parts,
         format_.block_groups * codes.parts,
         Range(*packing.part_scales),
@@ -153,16 +156,22 @@ def _scheme_of(format_: Any) -> Scheme:
     )
 
 
-def encode(values: np.ndarray, format_: Format, data: np.ndarray) -> np.ndarray:
+def quantize_rows(values: np.ndarray, format_: Format, data: np.ndarray) -> np.ndarray:
     """Write dense `values` into `data`. Gives which rows the format cannot hold."""
+    if format_ in PLAIN:
+        plain = data.view(PLAIN[format_])
+        with np.errstate(over="ignore"):
+            np.copyto(plain, values, casting="unsafe")
+        return ~np.isfinite(plain).all(axis=1)
     rows, blocks = len(values), values.shape[1] // format_.block_weights
     failed = np.zeros(rows, bool)
     with CpuContext() as context:
         floats = nl.floats(values)
         if format_ is Q8_0:
-            context.launch(encode_q8_0, rows, 2 * values.size, floats, blocks, data, failed)
+            nanoseconds = _NANOSECONDS_PER_Q8_0_WEIGHT * values.size
+            context.launch(quantize_q8_0, rows, nanoseconds, floats, blocks, data, failed)
         else:
-            layout = _scheme_of(format_), packing_of(format_).sources, ggml_rows(data, format_)
-            work = nl.ceil_div(rows, nl.LANES), 10 * values.size
-            context.launch(encode_by_search, *work, floats, rows, blocks, *layout, failed)
+            spec = _scheme_of(format_), packing_of(format_).sources, ggml_rows(data, format_)
+            work = nl.ceil_div(rows, nl.LANES), _NANOSECONDS_PER_SEARCHED_WEIGHT * values.size
+            context.launch(quantize_by_search, *work, floats, rows, blocks, *spec, failed)
     return failed

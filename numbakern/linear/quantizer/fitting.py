@@ -7,17 +7,18 @@ the best of the integers near its floats. A block that this leaves no better tha
 
 from typing import Any, NamedTuple
 
+from numbakern.linear.formats import MAGNITUDE_MASK, MANTISSA_BITS
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64
 
 #: A part's extreme weight is tried at this many levels to either side of the extreme level.
 _TRIES = 9
-_MOST_PARTS = 16
+MOST_PARTS = 16
 #: Below this many times the smallest half, rounding down would clip the largest part by over 3%.
 _COARSE_HALVES = 16
 #: A fit must leave less than this share of the error of zeros. The rest covers the sums' rounding.
 _WORTH_KEEPING = 0.999
-_for_each_part = nl.local_array(nl.FloatVec, _MOST_PARTS)
+_for_each_part = nl.local_array(nl.FloatVec, MOST_PARTS)
 
 
 class Range(NamedTuple):
@@ -59,7 +60,7 @@ def _every(value: f32) -> Lanes:
 
 @nl.device_function
 def _magnitude(value: Lanes) -> Lanes:
-    return nl.bitcast(nl.FloatVec, nl.bitcast(nl.IntVec, value) & 0x7FFFFFFF)
+    return nl.bitcast(nl.FloatVec, nl.bitcast(nl.IntVec, value) & MAGNITUDE_MASK)
 
 
 @nl.device_function
@@ -90,12 +91,12 @@ def _nearest_level(value: Lanes, scheme: Scheme) -> Lanes:
 
 
 @nl.device_function
-def _peak(values: Pointer[Any], count: i32) -> Lanes:
+def _signed_amax(values: Pointer[Any], count: i32) -> Lanes:
     """The value of the largest magnitude, with its sign."""
-    peak = _every(0)
+    amax = _every(0)
     for i in nl.span(0, count, 1):
-        peak = nl.select(_magnitude(values[i]) > _magnitude(peak), values[i], peak)
-    return peak
+        amax = nl.select(_magnitude(values[i]) > _magnitude(amax), values[i], amax)
+    return amax
 
 
 @nl.device_function
@@ -121,9 +122,8 @@ def _refit(
     offset = (total - scale * levels) / count
     if scheme.block_parts == 1:
         return scale, offset
-    return nl.select(offset > 0, through_zero, scale), nl.at_most(
-        offset, f32(0)
-    )  # parts share a sign
+    # The parts' offsets share a sign.
+    return nl.select(offset > 0, through_zero, scale), nl.at_most(offset, f32(0))
 
 
 @nl.device_function
@@ -138,7 +138,7 @@ def _error(weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme) -
 
 @nl.device_function
 def _fit_part(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
-    reach, start = _peak(weights, scheme.part_weights), _every(0)
+    reach, start = _signed_amax(weights, scheme.part_weights), _every(0)
     if scheme.offset_sign:
         start, top = weights[0] if scheme.block_parts == 1 else start, weights[0]
         for i in nl.span(0, scheme.part_weights, 1):
@@ -146,8 +146,8 @@ def _fit_part(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
         reach = top - start
     best_scale, best_offset = reach / _far_end(scheme.levels), start
     least = _error(weights, best_scale, best_offset, scheme)
-    for step in nl.span(-_TRIES, _TRIES + 1, 1):
-        guess = reach / (_far_end(scheme.levels) + f32(step) * scheme.stride)
+    for attempt in nl.span(-_TRIES, _TRIES + 1, 1):
+        guess = reach / (_far_end(scheme.levels) + f32(attempt) * scheme.stride)
         scale, offset = _refit(weights, guess, start, scheme)
         error = _error(weights, scale, offset, scheme)
         best_scale = nl.select(least > error, scale, best_scale)
@@ -164,7 +164,7 @@ def _block_half(
 
     It is the nearest half, but rounds away from zero below `round_up_below` times the smallest.
     """
-    wanted = _peak(of_parts, scheme.block_parts) / _far_end(ends) * sign
+    wanted = _signed_amax(of_parts, scheme.block_parts) / _far_end(ends) * sign
     bits = nl.float_to_half(wanted)
     outward = nl.select(_magnitude(wanted) > _magnitude(nl.half_to_float(bits)), bits + 1, bits)
     bits = nl.select(bits & 0x7FFF > round_up_below - 1, bits, outward)
@@ -173,10 +173,11 @@ def _block_half(
 
 @nl.device_function
 def _block_power(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
-    """The peak lands between levels 8 and 16, as the MX specification has it."""
-    exponent = nl.bitcast(nl.IntVec, _magnitude(_peak(weights, scheme.part_weights))) >> 23
+    """The largest magnitude lands between levels 8 and 16, as the MX specification has it."""
+    amax = _magnitude(_signed_amax(weights, scheme.part_weights))
+    exponent = nl.bitcast(nl.IntVec, amax) >> MANTISSA_BITS
     byte = nl.select(exponent > 4, exponent - 2, 2)
-    return byte, nl.word_to_float(byte - 1 << 23)
+    return byte, nl.word_to_float(byte - 1 << MANTISSA_BITS)
 
 
 @nl.device_function
@@ -191,9 +192,10 @@ def _choose_integers(
     best_scale = _nearest_integer(near_scale, scheme.part_scales)
     best_offset = _nearest_integer(near_offset, scheme.part_offsets)
     least = _error(weights, best_scale * of_block[0], best_offset * of_block[1], scheme)
-    for step in nl.span(0, 0 if scheme.block_parts == 1 else 9 if scheme.offset_sign else 3, 1):
-        scale = _nearest_integer(near_scale + f32(step % 3 - 1), scheme.part_scales)
-        offset = _nearest_integer(near_offset + f32(step // 3 - 1), scheme.part_offsets)
+    neighbours = 0 if scheme.block_parts == 1 else 3 * 3 if scheme.offset_sign else 3
+    for attempt in nl.span(0, neighbours, 1):
+        scale = _nearest_integer(near_scale + f32(attempt % 3 - 1), scheme.part_scales)
+        offset = _nearest_integer(near_offset + f32(attempt // 3 - 1), scheme.part_offsets)
         error = _error(weights, scale * of_block[0], offset * of_block[1], scheme)
         best_scale = nl.select(least > error, scale, best_scale)
         best_offset = nl.select(least > error, offset, best_offset)

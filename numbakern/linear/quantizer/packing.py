@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.linear.format import QUAD, Half, PowerOfTwo, byte_of
+from numbakern.linear.formats import QUAD, Half, PowerOfTwo, byte_of
 
 
 class Packing(NamedTuple):
@@ -21,11 +21,11 @@ class Packing(NamedTuple):
     part_offsets: tuple[int, int]
 
 
-def _float_bits(field: Half | PowerOfTwo | None) -> Callable[..., Any]:
+def _make_read_bits(field: Half | PowerOfTwo | None) -> Callable[..., Any]:
     def read(unit: Any, block: int) -> Any:
         if field is None:
             return 0
-        at, mask = field.start + field.step * block, 0xFFFF if isinstance(field, Half) else 0xFF
+        at, mask = field.start + field.stride * block, 0xFFFF if isinstance(field, Half) else 0xFF
         return unit[at >> 2] >> 8 * (at & 3) & mask
 
     return read
@@ -41,19 +41,19 @@ def packing_of(format_: Any) -> Packing:
         (lambda unit, i: byte_of(codes.quad(unit, i // QUAD), i), format_.unit_weights),
         (codes.part_scale, parts),
         (codes.part_offset, parts),
-        (_float_bits(codes.scale), format_.unit_blocks),
-        (_float_bits(codes.offset), format_.unit_blocks),
+        (_make_read_bits(codes.scale), format_.unit_blocks),
+        (_make_read_bits(codes.offset), format_.unit_blocks),
     )
     found = [read(units, number) for read, count in readers for number in range(count)]
     values = np.array([np.broadcast_to(value, units.shape[1]) for value in found], np.int64)
     changes = values[:, :-1] - values[:, -1:]
 
     def ends(field: int) -> tuple[int, int]:
-        plain, steps = int(values[field, -1]), changes[field]
-        return plain + int(steps[steps < 0].sum()), plain + int(steps[steps > 0].sum())
+        plain, deltas = int(values[field, -1]), changes[field]
+        return plain + int(deltas[deltas < 0].sum()), plain + int(deltas[deltas > 0].sum())
 
     fields = np.abs(changes).argmax(axis=0)
     change = changes[fields, bits]
-    places = np.log2(np.maximum(np.abs(change), 1))  # padding copies a bit, which nothing reads
-    sources = np.stack([fields, places, change < 0], axis=1).astype(np.int32)
+    positions = np.log2(np.maximum(np.abs(change), 1))  # padding copies a bit, which nothing reads
+    sources = np.stack([fields, positions, change < 0], axis=1).astype(np.int32)
     return Packing(sources, ends(format_.unit_weights), ends(format_.unit_weights + parts))

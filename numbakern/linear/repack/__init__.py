@@ -1,4 +1,4 @@
-"""The layout that kernels read: ggml's rows, interleaved a few words at a time.
+"""Repacking ggml's rows into the layout that kernels read, and back to bytes or floats.
 
 A *tile* is a few neighbouring rows, stored unit by unit. Within a unit, the rows take turns with a
 *piece* of one or more words; words that do not fill a piece take turns singly. So a lane that owns
@@ -9,7 +9,7 @@ while decoding. Missing rows and weights are zero bytes. It is the same for ever
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.linear.format import Format
+from numbakern.linear.formats import WORD_BYTES, Format
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u8, u32
 
@@ -41,7 +41,7 @@ def ggml_rows(data: Any, format_: Format) -> GgmlRows:
     )
 
 
-def word_locator(tile_rows: int, piece: int) -> Callable[..., Any]:
+def make_locate(tile_rows: int, piece: int) -> Callable[..., Any]:
     """Make ``locate(tiles, unit_words, row, unit, word)``, which points to that word."""
 
     @nl.device_function
@@ -49,14 +49,14 @@ def word_locator(tile_rows: int, piece: int) -> Callable[..., Any]:
         start = (row // tile_rows * tiles.units + unit) * unit_words * tile_rows
         if word >= unit_words - unit_words % piece:
             return tiles.words + (start + word * tile_rows + row % tile_rows)
-        turn = word // piece * tile_rows + row % tile_rows
-        return tiles.words + (start + turn * piece + word % piece)
+        pieces_before = word // piece * tile_rows + row % tile_rows
+        return tiles.words + (start + pieces_before * piece + word % piece)
 
     return locate
 
 
 @nl.device_function
-def _place_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
+def _position_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
     """Where a unit's byte lies among its one or two blocks. Padding lies past their end."""
     body, is_pair = ggml.block_bytes - ggml.lead, ggml.unit_bytes > ggml.block_bytes
     if byte < body:
@@ -70,15 +70,15 @@ def _place_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
 
 
 @nl.device_function
-def move_word(
+def repack_word(
     ggml: GgmlRows, row: i64, unit: i64, word: i64, tiled: Pointer[u32], into_tiles: i32
 ) -> None:
     """Copy a word of a row that exists between ggml's layout and `tiled`, either way."""
     start = unit * ggml.unit_bytes
     blocks, left = ggml.data + (row * ggml.row_bytes + start), ggml.row_bytes - start
     value = 0 if into_tiles else i64(tiled[0])
-    for byte in nl.unroll(4):
-        at = _place_in_blocks(ggml, 4 * word + byte)
+    for byte in nl.unroll(WORD_BYTES):
+        at = _position_in_blocks(ggml, WORD_BYTES * word + byte)
         if at < left and into_tiles:
             value |= blocks[at] << 8 * byte
         elif at < left:

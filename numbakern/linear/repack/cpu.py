@@ -4,68 +4,74 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.decoding import weight_reader
-from numbakern.linear.format import QUAD, Format
-from numbakern.linear.ggml_types import FORMATS
-from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
+from numbakern.linear.formats import QUAD, WORD_BYTES, Format
+from numbakern.linear.formats.decoding import make_read_weights
+from numbakern.linear.formats.ggml import FORMATS
+from numbakern.linear.repack import GgmlRows, Tiles, make_locate, repack_word
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 TILE_ROWS = nl.LANES
-_locate = word_locator(TILE_ROWS, piece=1)
+_locate = make_locate(TILE_ROWS, piece=1)
 _NAN = float("nan")
+_NANOSECONDS_PER_BYTE, _NANOSECONDS_PER_WEIGHT = 1, 2
 # How to prefetch, and how many bytes ahead. These were the fastest on Zen 5, Zen 4 and Zen 3.
 if nl.PROCESSOR == "znver5":
-    _prefetch, _AHEAD = nl.prefetch, 2560
+    _prefetch_line, _PREFETCH_BYTES = nl.prefetch, 2560
 else:
-    _prefetch, _AHEAD = (nl.prefetch_far, 4096) if nl.VNNI else (nl.prefetch, 1024)
+    _prefetch_line, _PREFETCH_BYTES = (nl.prefetch_far, 4096) if nl.VNNI else (nl.prefetch, 1024)
 
 
 @functools.cache
-def prefetcher(format_: Format, steps: int) -> Callable[..., Any]:
-    """Make ``fetch_ahead(unit, step)``. A whole unit's lines in one burst would stall the core."""
-    lines = -(-4 * format_.unit_words * TILE_ROWS // nl.CACHE_LINE)
+def make_prefetch(format_: Format, calls: int) -> Callable[..., Any]:
+    """Make ``prefetch(unit, call)``, which spreads a later unit's cache lines over `calls` calls.
+
+    A whole unit's lines in one burst would stall the core.
+    """
+    lines = nl.ceil_div(WORD_BYTES * format_.unit_words * TILE_ROWS, nl.CACHE_LINE)
 
     @nl.device_function
-    def fetch_ahead(unit: Pointer[Any], step: i64) -> None:
-        for in_step in nl.unroll(nl.ceil_div(lines, steps)):
-            line = step * lines // steps + in_step
-            if line < (step + 1) * lines // steps:
-                _prefetch(nl.cast(unit, u8) + (_AHEAD + line * nl.CACHE_LINE))
+    def prefetch(unit: Pointer[Any], call: i64) -> None:
+        for in_call in nl.unroll(nl.ceil_div(lines, calls)):
+            line = call * lines // calls + in_call
+            if line < (call + 1) * lines // calls:
+                _prefetch_line(nl.cast(unit, u8) + (_PREFETCH_BYTES + line * nl.CACHE_LINE))
 
-    return fetch_ahead
+    return prefetch
 
 
 @jit.CpuKernel
-def retile(tile: i64, tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
-    """A task owns one tile, and the same rows in ggml's layout."""
+def repack_tiles(tile: i64, tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
+    """Copy W from ggml's layout into tiles, or back. A task owns one tile's rows."""
     for unit in range(tiles.units):
         for word in range(ggml.unit_words):
             for row in range(tile * TILE_ROWS, (tile + 1) * TILE_ROWS):
                 tiled = _locate(tiles, ggml.unit_words, row, unit, word)
                 if row < tiles.rows:
-                    move_word(ggml, row, unit, word, tiled, into_tiles)
+                    repack_word(ggml, row, unit, word, tiled, into_tiles)
                 elif into_tiles:
                     tiled[0] = 0
 
 
-def move_tiles(context: CpuContext, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> None:
-    nanoseconds = tiles.rows * ggml.row_bytes
-    context.launch(
-        retile, nl.ceil_div(tiles.rows, TILE_ROWS), nanoseconds, tiles, ggml, int(into_tiles)
-    )
+def repack(context: CpuContext, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> None:
+    nanoseconds = _NANOSECONDS_PER_BYTE * tiles.rows * ggml.row_bytes
+    tasks = nl.ceil_div(tiles.rows, TILE_ROWS)
+    context.launch(repack_tiles, tasks, nanoseconds, tiles, ggml, int(into_tiles))
 
 
 @jit.variants(FORMATS)
-def decoder(format_: Format) -> jit.CpuKernel:
+def dequantize_kernel(format_: Format) -> jit.CpuKernel:
     unit_words, unit_weights = format_.unit_words, format_.unit_weights
-    weights, one_unit = weight_reader(format_), nl.local_array(u32, unit_words)
+    weights, one_unit = make_read_weights(format_), nl.local_array(u32, unit_words)
 
     @jit.CpuKernel
-    def decode(output: i64, tiles: Tiles, rows: nl.Integers, out: nl.Floats) -> None:
-        """out: [outputs, columns]. A task owns one row of it."""
+    def dequantize_tiles(output: i64, tiles: Tiles, rows: nl.Integers, out: nl.Floats) -> None:
+        """Dequantize: out[outputs, K] = W[rows], with NaN for a row out of range.
+
+        A task owns one row of out.
+        """
         row, words = nl.read_index(rows, output), one_unit()
         if not 0 <= row < tiles.rows:
             for column in range(tiles.columns):
@@ -80,7 +86,7 @@ def decoder(format_: Format) -> jit.CpuKernel:
                     if column + i < tiles.columns:
                         nl.write_float(out, output * tiles.columns + column + i, quad[i])
 
-    return decode
+    return dequantize_tiles
 
 
 def dequantize(
@@ -91,4 +97,5 @@ def dequantize(
     outputs: int,
     out: nl.Floats,
 ) -> None:
-    context.launch(decoder(format_), outputs, 2 * outputs * tiles.columns, tiles, rows, out)
+    nanoseconds = _NANOSECONDS_PER_WEIGHT * outputs * tiles.columns
+    context.launch(dequantize_kernel(format_), outputs, nanoseconds, tiles, rows, out)

@@ -1,32 +1,34 @@
 """Moving weights into and out of tiles on the GPU.
 
 A tile has eight rows in 16-byte pieces, so eight lanes read one 128-byte line. Tiles that small
-also spread a few thousand rows evenly over all the processors.
+also spread a few thousand rows evenly over all the SMs.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.decoding import table_stager, weight_reader
-from numbakern.linear.format import QUAD, Format
-from numbakern.linear.ggml_types import FORMATS
-from numbakern.linear.tiles import GgmlRows, Tiles, move_word, word_locator
+from numbakern.linear.formats import QUAD, Format
+from numbakern.linear.formats.decoding import make_read_weights, make_stage_table
+from numbakern.linear.formats.ggml import FORMATS
+from numbakern.linear.repack import GgmlRows, Tiles, make_locate, repack_word
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
-TILE_ROWS, _PIECE = 8, 4
+#: The most that a thread loads or copies with one instruction.
+COPY_WORDS = 4
+TILE_ROWS, _PIECE = 8, COPY_WORDS
 _LINE = TILE_ROWS * _PIECE
-_locate, _view_pieces = word_locator(TILE_ROWS, _PIECE), nl.interleaver(_PIECE, _LINE)
+_locate, _view_pieces = make_locate(TILE_ROWS, _PIECE), nl.interleaver(_PIECE, _LINE)
 _THREADS = 256
-#: The weights that a block decodes at a time.
-_SPAN = _THREADS * QUAD
+#: The weights that a thread block decodes at a time.
+_K_TILE = _THREADS * QUAD
 _NAN = float("nan")
 
 
 @functools.cache
-def unit_loader(unit_words: int) -> Callable[..., Any]:
+def make_load_unit(unit_words: int) -> Callable[..., Any]:
     """Make ``load_unit(source, row, words)``, which reads one row of a tile's unit."""
     pieces = unit_words // _PIECE
 
@@ -49,7 +51,7 @@ def staged_words(format_: Format) -> int:
 
 
 @functools.cache
-def unit_stager(unit_words: int) -> Callable[..., Any]:
+def make_stage_unit(unit_words: int) -> Callable[..., Any]:
     """Make ``stage_unit(source, row, staged)``, which starts to copy one row of a tile's unit.
 
     Pieces keep their places: a copy that scatters them takes twice as long.
@@ -84,8 +86,8 @@ def read_staged_row(staged: Pointer[u32], row: i32, count: i64, words: Pointer[u
 
 
 @jit.cuda_kernel(_THREADS)
-def retile(tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
-    """A thread owns one word at a time, in both layouts."""
+def repack_tiles(tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
+    """Copy W from ggml's layout into tiles, or back. A thread owns one word at a time."""
     nl.wait_for_inputs()
     row_words, padded_rows = tiles.units * ggml.unit_words, tiles.rows + TILE_ROWS - 1 & -TILE_ROWS
     for number in range(nl.grid_thread(), padded_rows * row_words, nl.grid_size()):
@@ -93,34 +95,39 @@ def retile(tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
         word = number % ggml.unit_words
         tiled = _locate(tiles, ggml.unit_words, row, unit, word)
         if row < tiles.rows:
-            move_word(ggml, row, unit, word, tiled, into_tiles)
+            repack_word(ggml, row, unit, word, tiled, into_tiles)
         elif into_tiles:
             tiled[0] = 0
 
 
-def move_tiles(context: Any, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> None:
+def repack(context: Any, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> None:
     words = (tiles.rows + TILE_ROWS) * tiles.units * ggml.unit_words
-    context.launch(retile, context.gpu.blocks_for(words, _THREADS), tiles, ggml, int(into_tiles))
+    context.launch(
+        repack_tiles, context.gpu.blocks_for(words, _THREADS), tiles, ggml, int(into_tiles)
+    )
 
 
 @jit.variants(FORMATS)
-def decoder(format_: Format) -> jit.CudaKernel:
-    weights, stage_table = weight_reader(format_), table_stager(format_)
+def dequantize_kernel(format_: Format) -> jit.CudaKernel:
+    weights, stage_table = make_read_weights(format_), make_stage_table(format_)
     unit_words, unit_weights = format_.unit_words, format_.unit_weights
-    span_units, unit_quads = _SPAN // unit_weights, unit_weights // QUAD
-    staged = nl.shared_array(u32, span_units * unit_words)
+    k_tile_units, unit_quads = _K_TILE // unit_weights, unit_weights // QUAD
+    staged = nl.shared_array(u32, k_tile_units * unit_words)
 
     @jit.cuda_kernel(_THREADS)
-    def decode(tiles: Tiles, rows: nl.Integers, outputs: i64, out: nl.Floats) -> None:
-        """out: [outputs, columns]. A block stages a span of one row; a thread decodes a quad."""
+    def dequantize_tiles(tiles: Tiles, rows: nl.Integers, outputs: i64, out: nl.Floats) -> None:
+        """Dequantize: out[outputs, K] = W[rows], with NaN for a row out of range.
+
+        A thread block stages `_K_TILE` weights of one row, and a thread decodes a quad of them.
+        """
         stage_table()
         nl.wait_for_inputs()
-        spans, thread = (tiles.columns + _SPAN - 1) // _SPAN, nl.thread_index()
-        for job in range(nl.block_index(), outputs * spans, nl.block_count()):
-            output, first_unit = job // spans, job % spans * span_units
+        k_tiles, thread = nl.ceil_div(tiles.columns, _K_TILE), nl.thread_index()
+        for job in range(nl.block_index(), outputs * k_tiles, nl.block_count()):
+            output, first_unit = job // k_tiles, job % k_tiles * k_tile_units
             row = nl.read_index(rows, output)
             exists = 0 <= row < tiles.rows
-            present = min(tiles.units - first_unit, span_units) * unit_words if exists else 0
+            present = min(tiles.units - first_unit, k_tile_units) * unit_words if exists else 0
             for at in range(thread, present, _THREADS):
                 unit, word = first_unit + at // unit_words, at % unit_words
                 staged()[at] = _locate(tiles, unit_words, row, unit, word)[0]
@@ -133,11 +140,11 @@ def decoder(format_: Format) -> jit.CudaKernel:
                     nl.write_float(out, output * tiles.columns + column + i, value)
             nl.sync_block()
 
-    return decode
+    return dequantize_tiles
 
 
 def dequantize(
     context: Any, format_: Format, tiles: Tiles, rows: nl.Integers, outputs: int, out: nl.Floats
 ) -> None:
-    blocks = context.gpu.blocks_for(outputs * nl.ceil_div(tiles.columns, _SPAN), 1)
-    context.launch(decoder(format_), blocks, tiles, rows, outputs, out)
+    blocks = context.gpu.blocks_for(outputs * nl.ceil_div(tiles.columns, _K_TILE), 1)
+    context.launch(dequantize_kernel(format_), blocks, tiles, rows, outputs, out)

@@ -1,48 +1,54 @@
-"""A *step* of the GPU's batch product: a warp's 32 rows times a set of tokens, for a few groups.
+"""The arithmetic of the GPU's GEMM, on tensor cores: in `int8`, `half` or `tf32`.
 
+An iteration of the main loop multiplies a warp's 32 rows by a token tile, over a few groups of K.
 The rows' units lie in shared memory, still packed. Each lane unpacks just the quads that tensor
 cores expect of it, its *fragments*: two in each group, of every eighth row from ``lane // 4``.
 Scales would be decoded four times over in that way, so each lane decodes those of one row, and
-*shares* them.
+passes them on through shared memory.
 
-A lane's sums are [tokens / 8, rows / 16, 4], in the order that `tensor_cores` gives.
+A lane's sums are [tokens / 8, rows / 16, MMA_SUMS], indexed by `n` and `m`, in the order that
+`runtime.lang.cuda.mma` gives.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.linear.cuda_tiles import TILE_ROWS, read_staged_row, staged_row, staged_words
-from numbakern.linear.format import GROUP_QUADS, Format
+from numbakern.linear.formats import GROUP_QUADS, Format
+from numbakern.linear.repack.cuda import TILE_ROWS, read_staged_row, staged_row, staged_words
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
-#: The products that cover a warp's rows.
-BANDS = nl.WARP // nl.MMA_ROWS
-LANE_ROWS = 2 * BANDS
-#: A lane's quads of one group, as [bands, first or second, upper or lower row].
+#: A lane's sums from one MMA instruction.
+MMA_SUMS = 4
+#: The MMA instructions that cover a warp's rows.
+WARP_MMAS = nl.WARP // nl.MMA_ROWS
+LANE_ROWS = 2 * WARP_MMAS
+#: A lane's quads of one group, as [WARP_MMAS, first or second, upper or lower row].
 LANE_QUADS = 2 * LANE_ROWS
 
 
 @nl.device_function
-def _keep_level(units: Pointer[u32], level: i32, sums: Pointer[f32]) -> i32:
-    return level
+def _keep_exponent(units: Pointer[u32], exponent: i32, sums: Pointer[f32]) -> i32:
+    return exponent
 
 
 @nl.device_function
-def _keep_sums(level: i32, divisors: Pointer[f32], sums: Pointer[f32]) -> None:
+def _keep_sums(exponent: i32, divisors: Pointer[f32], sums: Pointer[f32]) -> None:
     return None
 
 
-class Step(NamedTuple):
+class MainLoop(NamedTuple):
+    """The device functions that the GEMM kernel's main loop calls."""
+
     #: For each group, the words that a lane keeps, and the words that a warp shares.
     fragment_words: int
     shared_words: int
-    #: ``unpack(units, group, level, fragments, shared)`` reads one group of the rows' `units`.
+    #: ``unpack(units, group, exponent, fragments, shared)`` reads one group of the rows' `units`.
     unpack: Callable[..., Any]
-    #: ``add_group(fragments, shared, records, sums)``.
+    #: ``add_group(fragments, shared, activations, sums)``.
     add_group: Callable[..., Any]
-    #: These two serve `cuda_step_halves`, which explains a level.
-    raise_level: Callable[..., Any] = _keep_level
+    #: These two serve `half`, which explains a row's exponent.
+    raise_exponent: Callable[..., Any] = _keep_exponent
     finish: Callable[..., Any] = _keep_sums
 
 
@@ -57,7 +63,7 @@ def first_quad(gap: i64) -> i32:
     return i32(nl.lane_index() & 3 if gap == 4 else 2 * (nl.lane_index() & 3))
 
 
-def quad_locator(format_: Format) -> Callable[..., Any]:
+def make_locate_quad(format_: Format) -> Callable[..., Any]:
     """Make ``locate(units, group, number)``: the unit and quad for one of the `LANE_QUADS`."""
     tile_words, gap = staged_words(format_), quad_gap(format_)
 
@@ -70,7 +76,7 @@ def quad_locator(format_: Format) -> Callable[..., Any]:
     return locate
 
 
-def own_unit_reader(format_: Format) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def make_read_own_unit(format_: Format) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Make a local array, and ``read(units, words)``, which fills it with this lane's own row.
 
     The compiler drops the loads of words that are not used.

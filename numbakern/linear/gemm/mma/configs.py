@@ -1,67 +1,79 @@
-"""Choosing the step for a batch on the GPU, and how finely to slice its inputs."""
+"""Choosing a GEMM's tile configuration, and its split-K."""
 
 import functools
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
-from numbakern.linear.cuda_step import Step
-from numbakern.linear.cuda_step_codes import step_of_codes
-from numbakern.linear.cuda_step_floats import step_of_floats
-from numbakern.linear.cuda_step_halves import step_of_halves
-from numbakern.linear.format import GROUP, Format
-from numbakern.linear.records import HALF_WORDS, ROUNDED_WORDS
+from numbakern.linear.activations import HALF_WORDS, INT8_WORDS
+from numbakern.linear.formats import GROUP, Format
+from numbakern.linear.formats.ggml import FORMATS, QUANTIZED
+from numbakern.linear.gemm.mma import MainLoop
+from numbakern.linear.gemm.mma.half import half_main_loop
+from numbakern.linear.gemm.mma.int8 import int8_main_loop
+from numbakern.linear.gemm.mma.tf32 import tf32_main_loop
+from numbakern.runtime import lang as nl
 from numbakern.runtime.host.tracing import pure
 
-#: Writing and adding a slice's sums takes about as long as multiplying this many inputs.
-_SLICE_COST = 1500
+#: Writing and adding a split's sums takes about as long as multiplying this many columns.
+_SPLIT_COST = 1500
+#: Splits tried beyond the fewest; and the times they may fill the GPU, which bounds scratch memory.
+_EXTRA_SPLITS, _MOST_FILLS = 3, 4
 
 
-class Form(NamedTuple):
-    """A kind of step, for one size of set."""
+class TileConfig(NamedTuple):
+    """A main loop, for one size of token tile."""
 
-    make_step: Callable[[Format, int], Step]
-    record_words: int
-    step_groups: int
-    set_size: int
-    #: The blocks whose registers fit a processor.
-    resident: int
+    make_main_loop: Callable[[Format, int], MainLoop]
+    #: The size of a group of activations.
+    group_words: int
+    #: The groups of K in one iteration of the main loop.
+    iteration_groups: int
+    tile_tokens: int
+    #: The thread blocks whose registers fit an SM.
+    blocks_per_sm: int
 
     def __str__(self) -> str:
-        return f"{self.make_step.__name__.removeprefix('step_of_')}{self.set_size}"
+        return f"{self.make_main_loop.__name__.removesuffix('_main_loop')}_{self.tile_tokens}"
 
-    def lap_units(self, format_: Format) -> int:
-        """A *lap* is the fewest units that make whole steps."""
-        return max(self.step_groups // format_.unit_groups, 1)
+    def k_tile_units(self, format_: Format) -> int:
+        """A k-tile is the fewest units that make whole iterations."""
+        return max(self.iteration_groups // format_.unit_groups, 1)
 
 
-CODES = [
-    Form(step_of_codes, ROUNDED_WORDS, step_groups=4, set_size=set_size, resident=resident)
-    for set_size, resident in ((4, 5), (8, 5), (16, 4))
-]
-HALVES = Form(step_of_halves, HALF_WORDS, step_groups=2, set_size=64, resident=3)
-FLOATS = Form(step_of_floats, GROUP, step_groups=1, set_size=32, resident=3)
-#: Beyond this, one set of halves is quicker than several of codes.
-_MOST_FOR_CODES = 32
+INT8 = (
+    TileConfig(int8_main_loop, INT8_WORDS, iteration_groups=4, tile_tokens=4, blocks_per_sm=5),
+    TileConfig(int8_main_loop, INT8_WORDS, iteration_groups=4, tile_tokens=8, blocks_per_sm=5),
+    TileConfig(int8_main_loop, INT8_WORDS, iteration_groups=4, tile_tokens=16, blocks_per_sm=4),
+)
+HALF = TileConfig(half_main_loop, HALF_WORDS, iteration_groups=2, tile_tokens=64, blocks_per_sm=3)
+TF32 = TileConfig(tf32_main_loop, GROUP, iteration_groups=1, tile_tokens=32, blocks_per_sm=3)
+VARIANTS = [*product(QUANTIZED, (*INT8, HALF)), *product(FORMATS, [TF32])]
+#: Beyond this, one token tile of halves is quicker than several of int8.
+_MOST_INT8_TOKENS = 32
 
 
 @pure
 @functools.lru_cache(maxsize=1024)
-def laps_in_a_slice(processors: int, resident: int, blocks: int, laps: int, lap_inputs: int) -> int:
-    """Enough slices to fill the GPU, or a few more if they share the work out more evenly."""
+def choose_k_tiles_per_split(
+    multiprocessors: int, blocks_per_sm: int, blocks: int, k_tiles: int, k_tile_columns: int
+) -> int:
+    """Enough splits to fill the GPU, or a few more if they share the work out more evenly."""
 
-    def busiest(slice_laps: int) -> int:
-        turns = -(-blocks * -(-laps // slice_laps) // processors)
-        return turns * (slice_laps * lap_inputs + _SLICE_COST)
+    def cost(k_tiles_per_split: int) -> int:
+        splits = nl.ceil_div(k_tiles, k_tiles_per_split)
+        waves = nl.ceil_div(blocks * splits, multiprocessors)
+        return waves * (k_tiles_per_split * k_tile_columns + _SPLIT_COST)
 
-    room = processors * resident
-    fewest = max(room // blocks, 1)
-    most = min(fewest + 3, max(4 * room // blocks, 1))  # which bounds the scratch memory
-    return min((-(-laps // slices) for slices in range(fewest, most + 1)), key=busiest)
+    slots = multiprocessors * blocks_per_sm
+    fewest = max(slots // blocks, 1)
+    most = min(fewest + _EXTRA_SPLITS, max(_MOST_FILLS * slots // blocks, 1))
+    return min((nl.ceil_div(k_tiles, splits) for splits in range(fewest, most + 1)), key=cost)
 
 
-def form_for(rounds: bool, tokens: int) -> Form:
-    if not rounds:
-        return FLOATS
-    if tokens > _MOST_FOR_CODES:
-        return HALVES
-    return next((form for form in CODES if tokens <= form.set_size), CODES[-1])
+def config_for(quantize_x: bool, tokens: int) -> TileConfig:
+    if not quantize_x:
+        return TF32
+    if tokens > _MOST_INT8_TOKENS:
+        return HALF
+    return next((config for config in INT8 if tokens <= config.tile_tokens), INT8[-1])

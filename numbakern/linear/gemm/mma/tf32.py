@@ -1,25 +1,29 @@
-"""The step for precise products: tensor cores take each float32 as two shorter floats."""
+"""The main loop for float32 activations: tensor cores take each float32 as two TF32 floats."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.cuda_step import BANDS, LANE_QUADS, Step, first_quad, quad_gap, quad_locator
-from numbakern.linear.decoding import weight_reader
-from numbakern.linear.format import GROUP, QUAD, Format
-from numbakern.linear.types_plain import BF16, F16
+from numbakern.linear.formats import GROUP, QUAD, Format
+from numbakern.linear.formats.decoding import make_read_weights
+from numbakern.linear.formats.floats import BF16, F16
+from numbakern.linear.gemm import mma
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
 
-def _unpacker(format_: Format) -> Callable[..., Any]:
-    weights, locate = weight_reader(format_), quad_locator(format_)
+def _make_unpack(format_: Format) -> Callable[..., Any]:
+    weights, locate = make_read_weights(format_), mma.make_locate_quad(format_)
 
     @nl.device_function
     def unpack(
-        units: Pointer[u32], group: i64, level: i32, fragments: Pointer[u32], shared: Pointer[u32]
+        units: Pointer[u32],
+        group: i64,
+        exponent: i32,
+        fragments: Pointer[u32],
+        shared: Pointer[u32],
     ) -> None:
-        for number in nl.unroll(LANE_QUADS):
+        for number in nl.unroll(mma.LANE_QUADS):
             unit, quad = locate(units, group, number)
             four = weights(unit, quad)
             for i in nl.unroll(QUAD):
@@ -29,9 +33,9 @@ def _unpacker(format_: Format) -> Callable[..., Any]:
 
 
 @functools.cache
-def _adder(set_size: int, gap: int, has_tails: bool) -> Callable[..., Any]:
+def _make_add_group(tile_tokens: int, gap: int, has_tails: bool) -> Callable[..., Any]:
     @nl.device_function
-    def add_band(fragments: Pointer[u32], columns: Any, sums: Pointer[f32]) -> None:
+    def add_mma(fragments: Pointer[u32], columns: Any, sums: Pointer[f32]) -> None:
         partial = f32(0), f32(0), f32(0), f32(0)
         for pair in nl.unroll(QUAD):
             half, at = pair >> 1, 2 * (pair & 1)
@@ -39,23 +43,24 @@ def _adder(set_size: int, gap: int, has_tails: bool) -> Callable[..., Any]:
             rows = upper[0], upper[QUAD], upper[1], upper[QUAD + 1]
             front, back = columns[half][at], columns[half][at + 1]
             partial = nl.mma_8_floats(rows, has_tails, front, back, partial)
-        for i in nl.unroll(4):
+        for i in nl.unroll(mma.MMA_SUMS):
             sums[i] += partial[i]
 
     @nl.device_function
     def add_group(
-        fragments: Pointer[u32], shared: Pointer[u32], records: Pointer[u32], sums: Pointer[f32]
+        fragments: Pointer[u32], shared: Pointer[u32], xq: Pointer[u32], sums: Pointer[f32]
     ) -> None:
-        own = records + ((nl.lane_index() >> 2) * GROUP + first_quad(gap) * QUAD)
-        for eight in nl.unroll(set_size // nl.MMA_COLUMNS):
-            first = own + eight * nl.MMA_COLUMNS * GROUP
+        own = xq + ((nl.lane_index() >> 2) * GROUP + mma.first_quad(gap) * QUAD)
+        for n in nl.unroll(tile_tokens // nl.MMA_COLUMNS):
+            first = own + n * nl.MMA_COLUMNS * GROUP
             columns = nl.load_4_words(first), nl.load_4_words(first + gap * QUAD)
-            for band in nl.unroll(BANDS):
-                add_band(fragments + band * 4 * QUAD, columns, sums + (eight * BANDS + band) * 4)
+            for m in nl.unroll(mma.WARP_MMAS):
+                own_sums = sums + (n * mma.WARP_MMAS + m) * mma.MMA_SUMS
+                add_mma(fragments + m * 4 * QUAD, columns, own_sums)
 
     return add_group
 
 
-def step_of_floats(format_: Format, set_size: int) -> Step:
-    add_group = _adder(set_size, quad_gap(format_), format_ not in (F16, BF16))
-    return Step(LANE_QUADS * QUAD, 0, _unpacker(format_), add_group)
+def tf32_main_loop(format_: Format, tile_tokens: int) -> mma.MainLoop:
+    add_group = _make_add_group(tile_tokens, mma.quad_gap(format_), format_ not in (F16, BF16))
+    return mma.MainLoop(mma.LANE_QUADS * QUAD, 0, _make_unpack(format_), add_group)
