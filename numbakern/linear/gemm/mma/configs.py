@@ -11,7 +11,7 @@ from numbakern.linear.formats.ggml import FORMATS, QUANTIZED
 from numbakern.linear.gemm.mma import MainLoop
 from numbakern.linear.gemm.mma.half import half_main_loop
 from numbakern.linear.gemm.mma.int8 import int8_main_loop
-from numbakern.linear.gemm.mma.tf32 import tf32_main_loop
+from numbakern.linear.gemm.mma.tf32 import float_main_loop
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.tracing import pure
 
@@ -34,6 +34,7 @@ class TileConfig(NamedTuple):
     blocks_per_sm: int
 
     def __str__(self) -> str:
+        """It ends a kernel's name, which `--precompile` searches for formats such as "f32"."""
         return f"{self.make_main_loop.__name__.removesuffix('_main_loop')}_{self.tile_tokens}"
 
     def k_tile_units(self, format_: Format) -> int:
@@ -47,7 +48,7 @@ INT8 = (
     TileConfig(int8_main_loop, INT8_WORDS, iteration_groups=4, tile_tokens=16, blocks_per_sm=4),
 )
 HALF = TileConfig(half_main_loop, HALF_WORDS, iteration_groups=2, tile_tokens=64, blocks_per_sm=3)
-TF32 = TileConfig(tf32_main_loop, GROUP, iteration_groups=1, tile_tokens=32, blocks_per_sm=3)
+TF32 = TileConfig(float_main_loop, GROUP, iteration_groups=1, tile_tokens=32, blocks_per_sm=3)
 VARIANTS = [*product(QUANTIZED, (*INT8, HALF)), *product(FORMATS, [TF32])]
 #: Beyond this, one token tile of halves is quicker than several of int8.
 _MOST_INT8_TOKENS = 32

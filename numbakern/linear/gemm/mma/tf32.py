@@ -61,6 +61,6 @@ def _make_add_group(tile_tokens: int, gap: int, has_tails: bool) -> Callable[...
     return add_group
 
 
-def tf32_main_loop(format_: Format, tile_tokens: int) -> mma.MainLoop:
+def float_main_loop(format_: Format, tile_tokens: int) -> mma.MainLoop:
     add_group = _make_add_group(tile_tokens, mma.quad_gap(format_), format_ not in (F16, BF16))
     return mma.MainLoop(mma.LANE_QUADS * QUAD, 0, _make_unpack(format_), add_group)
