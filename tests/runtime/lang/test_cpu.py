@@ -76,11 +76,11 @@ def test_each_x86_form_compiles_to_its_dot_instruction(processor, instructions, 
     printed = run_code(
         """
         import numba
-        from numbakern.linear.cpu_vector import multiplier
-        from numbakern.linear.types_iq import IQ3_S
+        from numbakern.linear.gemv.cpu import gemv_kernel
+        from numbakern.linear.formats.i_quants import IQ3_S
         from numbakern.runtime.lang import SIMD_FORM
 
-        kernel = multiplier(IQ3_S)
+        kernel = gemv_kernel(IQ3_S)
         compiled = numba.njit(kernel.parameters, no_cpython_wrapper=True)(kernel.function)
         assembly = compiled.inspect_asm(kernel.parameters)
         print(SIMD_FORM, *(name for name in ("vpmaddubsw", "vpdpbusd") if name in assembly))
