@@ -4,7 +4,7 @@ import importlib
 import sys
 
 import numbakern as nk
-from bench.harness import WrongResultError
+from bench.harness.case import WrongResultError
 
 #: Only the chosen one is imported, so that `calls` also runs against other releases of numbakern.
 _COMMANDS = {"calls": "bench.calls.command", "generate": "bench.generate"}

@@ -7,10 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numbakern as nk
-from bench import cache, cache_workload, linear, quantizing, sampling
-from bench.harness import Result, measure
-from bench.reports import add_json_option, as_json
-from bench.setting import Setting
+from bench.cache import cases as cache
+from bench.cache import workload
+from bench.harness.case import Case, Result, measure
+from bench.harness.options import add_json_option, file_in_a_folder
+from bench.harness.setting import Setting
+from bench.linear import cases as linear
+from bench.linear import quantizing
+from bench.peers import recorded
+from bench.reports.runs import as_json
+from bench.sampling import cases as sampling
 from numbakern.runtime.host import hardware
 
 FAMILIES = {"sampling": sampling, "linear": linear, "quantizing": quantizing, "cache": cache}
@@ -30,7 +36,11 @@ _TITLES = (
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description=__doc__,
+        epilog="See also python -m bench calls --help, and python -m bench generate --help.",
+    )
     parser.add_argument(
         "families", nargs="*", metavar="family", help=f"{', '.join(FAMILIES)} (default: all)"
     )
@@ -54,10 +64,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--shapes",
         nargs="+",
-        type=linear.parse_shape,
-        default=[linear.MAIN_SHAPE, *linear.OTHER_SHAPES],
+        type=linear.parse_shapes,
+        default=list(linear.SHAPE_SETS.values()),
         metavar="INxOUT",
-        help="the linear layers' inputs and outputs (default: 16384x5120 and eight others)",
+        help="the layers' shapes, or a set: main (16384x5120), 8b or example (default: all three)",
     )
     parser.add_argument(
         "--activations",
@@ -73,8 +83,16 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--ggml", type=Path, metavar="FOLDER", help="ggml's libraries (default: llama-cpp-python's)"
     )
+    parser.add_argument(
+        "--record",
+        nargs="?",
+        const=recorded.FILE,
+        type=file_in_a_folder,
+        metavar="FILE",
+        help="write the times of the GPU peers that ran here (default: bench/peer-times.csv)",
+    )
     add_json_option(parser)
-    cache_workload.add_options(parser)
+    workload.add_options(parser)
     options = parser.parse_args(arguments)
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"no family is called {min(unknown)!r}; choose from {', '.join(FAMILIES)}")
@@ -91,12 +109,24 @@ def _table_row(result: Result) -> str:
     return _COLUMNS.format(result.family, result.case, result.batch, *ours, *peer, details)
 
 
+def _record(file: Path, case: Case, result: Result, hardware_name: str) -> int:
+    """How many times were written. Only a case that is a row of the file itself has any."""
+    times = {peer: us for peer, us in result.peers.items() if peer not in result.recorded_peers}
+    if not times or list(case.recorded_as) != [case.name]:
+        return 0
+    recorded.record(file, case.family, case.name, case.batch, hardware_name, times)
+    return len(times)
+
+
 def main(arguments: Sequence[str]) -> None:
     options = _parse(arguments)
     if options.threads is not None:
         nk.set_num_threads(options.threads)
     devices = [options.device] if options.device else hardware.devices()
     described, results = {device: hardware.describe(device)._asdict() for device in devices}, []
+    card, written = described.get("cuda", {}).get("name"), 0
+    if options.record and card not in recorded.COLUMNS:
+        raise ValueError(f"--record needs one of these GPUs: {', '.join(recorded.COLUMNS)}")
     for device, description in described.items():
         name, code_path = description["name"], description["code_path"]
         print(f"\n{name} ({code_path})\n\n{_COLUMNS.format(*_TITLES)}\n{'|---' * len(_TITLES)}")
@@ -104,7 +134,11 @@ def main(arguments: Sequence[str]) -> None:
             for case in FAMILIES[family].cases(Setting(device, options)):
                 results.append(measure(case, device, name))
                 print(_table_row(results[-1]), flush=True)
+                if options.record and device == "cuda":
+                    written += _record(options.record, case, results[-1], name)
     if not results:
         raise ValueError("no case matches --cases and --batches")
     if options.json:
         options.json.write_text(as_json(described, results), encoding="utf-8")
+    if options.record:
+        print(f"\nWrote {written} peer times to {options.record}.")

@@ -2,55 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
 from pathlib import Path
 
-from bench.reports import Views, main
-from bench.tables import Results, batches_of, ratio_table, speed_up, time_table
-from tests.linear.reference import QTYPES, QUANTIZED
-
-#: The quantized types that have recorded GPU times, and over which means are taken.
-RECORDED = ("q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "iq3_s", "iq2_xxs")
-GROUPS = {
-    "eight types": RECORDED,
-    "the other quantized types": [qtype for qtype in QUANTIZED if qtype not in RECORDED],
-    "floats": [qtype for qtype in QTYPES if qtype not in QUANTIZED],
-}
-
-
-def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
-    for dtype in ("", ", bfloat16"):
-        for title, qtypes in GROUPS.items():
-            for batch in batches_of(results):
-                found = (speed_up(results.get((qtype + dtype, batch))) for qtype in qtypes)
-                yield f"Speed-up: {title}{dtype}, batch {batch}", list(filter(None, found))
-        if {4, 8, 16} <= set(batches_of(results)):
-            few = [results.get((qtype + dtype, n)) for qtype in RECORDED for n in (4, 8, 16)]
-            title = f"Speed-up: eight types{dtype}, batches 4 to 16"
-            yield title, list(filter(None, map(speed_up, few)))
-    shares = []
-    for qtype in GROUPS["the other quantized types"]:
-        model = results.get(("iq3_s" if qtype == "iq3_xxs" else "q4_k", 1))
-        if model and (qtype, 1) in results:
-            shares.append(results[qtype, 1]["gb_per_s"] / model["gb_per_s"])
-    yield "GB/s of the other quantized types over Q4_K's (IQ3_XXS: IQ3_S's), batch 1", shares
-
-
-def summary(results: Results) -> str:
-    return ratio_table(_ratios(results))
-
-
-def table(results: Results, cases: str) -> str:
-    return time_table(results, cases, rates_at=min(batches_of(results)))
-
-
-VIEWS: Views = {
-    "summary": summary,
-    "types": functools.partial(table, cases=r"\w+"),
-    "16-bit": functools.partial(table, cases=r"\w+, b?float16"),
-    "shapes": functools.partial(table, cases=r"\w+, \d+x\d+.*"),
-}
+from bench.linear.reference import QTYPES
+from bench.linear.tables import VIEWS
+from bench.reports.command import main
+from bench.reports.tables import Results, batches_of
 
 
 def plot(results: Results, hardware: str, file: Path) -> None:

@@ -1,83 +1,94 @@
-"""Rewrite the benchmarks page's tables and plots from the runs that are kept beside it.
+"""Rewrite the manual's tables and plots from the runs that are kept in docs/results.
 
-A block runs from ``<!-- VIEW RUN -->`` to ``<!-- end -->``. RUN names a file of ``python -m bench
---json`` in the folder ``results``, which holds one family on one device. VIEW is ``setup``,
-``plot``, or one of the `VIEWS` of that family's report.
+A block runs from ``<!-- VIEW RUN -->`` to ``<!-- end -->``. RUN names a file of ``--json``, which
+holds one family on one device. VIEW is ``setup``, ``plot``, or one of that family's `VIEWS`. A
+block stays empty until its run is there. ``<!-- headlines -->`` opens the README's table.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
+import os
 import re
 import sys
 from pathlib import Path
 
-from bench import cache_report, linear_report, quantizing, sampling_report, startup
-from bench.reports import results_by_device
+from bench import (
+    cache_report,
+    generate,
+    linear_report,
+    sampling_agreement,
+    sampling_report,
+    startup,
+)
+from bench.calls import tables as call_tables
+from bench.linear import quantizing
+from bench.reports import headlines
+from bench.reports.runs import KeptRun
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
+_ROOT = Path(__file__).parents[1]
+RESULTS = _ROOT / "docs" / "results"
+PAGES = [_ROOT / "README.md", _ROOT / "docs/benchmarks.md", *_ROOT.glob("docs/benchmarks/*.md")]
 _REPORTS = {
     "sampling": sampling_report,
+    "agreement": sampling_agreement,
     "linear": linear_report,
     "quantizing": quantizing,
     "cache": cache_report,
+    "calls": call_tables,
+    "generate": generate,
     "startup": startup,
 }
 _MARK = re.compile(r"^<!-- (.*) -->$", re.MULTILINE)
 
 
-class Run:
-    def __init__(self, page: Path, name: str) -> None:
-        self.file = page.parent / "results" / f"{name}.json"
-        self._run = json.loads(self.file.read_text(encoding="utf-8"))
-        parts = {(result["family"], result["device"]) for result in self._run["results"]}
-        if len(parts) != 1:
-            raise ValueError(f"{self.file} holds {sorted(parts)}; expected one family and device")
-        ((self._family, device),) = parts
-        self._report, self._hardware = _REPORTS[self._family], self._run["hardware"][device]
-        self._results = results_by_device(self._run, self._family)[device]
-
-    def _setup(self) -> str:
-        versions = ", ".join(" ".join(pair) for pair in self._run["versions"].items())
-        return f"{self._hardware['name']} ({self._hardware['code_path']}), with {versions}."
-
-    def text(self, view: str) -> str:
-        views = {"setup": lambda _: self._setup(), **self._report.VIEWS}
-        if hasattr(self._report, "plot"):
-            image = f"![Plot of the {self._family} times](results/{self.file.stem}.png)"
-            views["plot"] = lambda _: image
-        if view not in views:
-            raise ValueError(f"{self._family} has no view {view!r}; choose from {', '.join(views)}")
-        if not (text := views[view](self._results)):
-            raise ValueError(f"{self.file} has no cases for the view {view!r}")
-        return text
-
-    def draw(self) -> None:
-        self._report.plot(self._results, self._hardware["name"], self.file.with_suffix(".png"))
+def _text(run: KeptRun, view: str, page: Path) -> str:
+    report = _REPORTS[run.family]
+    views = {"setup": lambda _: run.setup, **report.VIEWS}
+    if hasattr(report, "plot"):
+        image = Path(os.path.relpath(run.image, page.parent)).as_posix()
+        views["plot"] = lambda _: f"![Plot of the {run.family} times]({image})"
+    if view not in views:
+        raise ValueError(f"{run.family} has no view {view!r}; choose from {', '.join(views)}")
+    if not (text := views[view](run.results)):
+        raise ValueError(f"{run.file} has no cases for the view {view!r}")
+    return text
 
 
-def regenerate(page: Path) -> tuple[str, list[Run]]:
-    """The page's text with every block filled in, and the runs whose plots it shows."""
+def regenerate(page: Path, results: Path = RESULTS) -> tuple[str, list[KeptRun], set[str]]:
+    """The page with its blocks filled in, the runs that it plots, and those that are missing."""
     text, *parts = _MARK.split(page.read_text(encoding="utf-8"))
-    plotted = []
+    plotted, missing = [], set()
     while parts:
         mark, _, *parts = parts
-        if len(mark.split()) != 2 or parts[:1] != ["end"]:
+        if (mark != "headlines" and len(mark.split()) != 2) or parts[:1] != ["end"]:
             raise ValueError(f"{page} has {mark!r}; expected a view and a run, and then 'end'")
-        (view, name), (_, prose, *parts) = mark.split(), parts
-        run = Run(page, name)
-        text += f"<!-- {mark} -->\n{run.text(view)}\n<!-- end -->{prose}"
-        plotted += [run] * (view == "plot")
-    return text, plotted
+        (view, _, name), (_, prose, *parts) = mark.partition(" "), parts
+        if view == "headlines":
+            block = headlines.table(results) + "\n"
+        elif run := KeptRun.find(results, name):
+            block = _text(run, view, page) + "\n"
+            plotted += [run] * (view == "plot")
+        else:
+            block = ""
+            missing.add(name)
+        text += f"<!-- {mark} -->\n{block}<!-- end -->{prose}"
+    return text, plotted, missing
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m bench.page", description=__doc__).parse_args()
+    try:
+        pages = {page: regenerate(page) for page in PAGES}
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    for page, (text, plotted, missing) in pages.items():
+        for run in plotted:
+            _REPORTS[run.family].plot(run.results, run.hardware["name"], run.image)
+        for name in sorted(missing):
+            print(f"There is no {name}.json, so its blocks in {page.name} are empty.")
+        page.write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(prog="python -m bench.page", description=__doc__).parse_args()
-    try:
-        new_text, plotted_runs = regenerate(PAGE)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    for plotted_run in plotted_runs:
-        plotted_run.draw()
-    PAGE.write_text(new_text, encoding="utf-8")
+    main()

@@ -11,8 +11,9 @@ import subprocess
 import sys
 import tempfile
 
-from bench.reports import Views, add_json_option, as_json
-from bench.tables import Results, markdown
+from bench.harness.options import add_json_option
+from bench.reports.runs import as_json
+from bench.reports.tables import Results, Views, markdown
 from numbakern import CudaUnavailableError
 from numbakern.runtime.host import hardware
 

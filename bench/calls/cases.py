@@ -69,8 +69,8 @@ def _draws_from_top_k(logits: np.ndarray) -> Callable[[np.ndarray], bool]:
 
 
 def torch_linear(library: Library, linear: Callable[[Any, Any], Any]) -> Call:
-    """The unit, T."""
-    values, weights = _normal(1, _INPUTS), _normal(_OUTPUTS, _INPUTS)
+    """The unit, T. It is smaller still, so that no arithmetic lengthens it."""
+    values, weights = _normal(1, 8), _normal(8, 8)
     x, w = library.array(values), library.array(weights)
     return Call(lambda _: linear(x, w), _close_to(values @ weights.T, 1e-2))
 

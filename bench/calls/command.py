@@ -20,8 +20,9 @@ import numpy as np
 import numbakern as nk
 from bench.calls.cases import CASES, Call, Library, torch_linear
 from bench.calls.tables import table
-from bench.harness import require
-from bench.reports import add_json_option, as_json
+from bench.harness.case import require
+from bench.harness.options import add_json_option, positive
+from bench.reports.runs import as_json
 
 #: A turn on a GPU is long, so that its one wait counts for little. The CPU takes more, shorter
 #: turns, of which fewer are interrupted.
@@ -87,7 +88,8 @@ def _describe(torch: Any, device: str) -> dict[str, str]:
         processor = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
     if device == "cuda":
         return {"name": torch.cuda.get_device_name(), "code_path": f"called from {processor}"}
-    return {"name": processor, "code_path": f"threads: {nk.get_num_threads()}"}
+    threads = nk.get_num_threads()
+    return {"name": processor, "code_path": f"{threads} thread" + "s" * (threads > 1)}
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -95,11 +97,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=_TURNS, help="default: the CPU, and a GPU if torch has one")
     add("--cases", nargs="+", default=[""], metavar="NAME", help="only calls that start with these")
-    add("--turns", type=int, help="default: {cpu} on the CPU, {cuda} on a GPU".format(**_TURNS))
+    add(
+        "--turns", type=positive, help="default: {cpu} on the CPU, {cuda} on a GPU".format(**_TURNS)
+    )
     add_json_option(parser)
     options = parser.parse_args(arguments)
-    if options.turns is not None and options.turns < 1:
-        parser.error(f"--turns is {options.turns}; expected at least 1")
     options.cases = [name for name in CASES if name.startswith(tuple(options.cases))]
     if not options.cases:
         parser.error(f"no call matches --cases; choose from {'; '.join(CASES)}")

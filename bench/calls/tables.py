@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from bench.reports import Views
-from bench.tables import Results, markdown
+from bench.reports.tables import Results, Views, markdown
 
 
 def table(results: Results) -> str:

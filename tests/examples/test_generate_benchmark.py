@@ -7,7 +7,7 @@ import pytest
 
 import numbakern as nk
 from bench import generate
-from bench.harness import WrongResultError
+from bench.harness.case import WrongResultError
 
 for module in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
     pytest.importorskip(module, reason="needs the examples extra")
@@ -16,8 +16,8 @@ tiny_llama = importlib.import_module("tests.examples.tiny_llama")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the stand-in is a shell script")
 
 PEER_RESULTS = [
-    {"n_gen": 0, "avg_ts": 500.0, "cpu_info": "Abacus"},
-    {"n_gen": 4, "avg_ts": 100.0, "cpu_info": "Abacus"},
+    {"n_gen": 0, "avg_ts": 500.0},
+    {"n_gen": 4, "avg_ts": 100.0},
 ]
 
 
@@ -32,11 +32,10 @@ def arguments(tmp_path):
 
 def test_both_get_the_same_work_and_the_medians_are_kept(arguments, tmp_path, capsys):
     generate.main([*arguments, f"--json={tmp_path / 'run.json'}"])
-    report = json.loads((tmp_path / "run.json").read_text())
+    report = {r["case"]: r for r in json.loads((tmp_path / "run.json").read_text())["results"]}
     calls = (tmp_path / "llama-bench.calls").read_text().splitlines()
     work = f"--model {arguments[0]} --threads {nk.get_num_threads()} --n-prompt 38 --n-gen 4 "
     assert len(calls) == 3 and all(call.startswith(work) for call in calls)
-    assert (report["cpu"], report["threads"]) == ("Abacus", nk.get_num_threads())
     assert [report[part]["peer_tokens_per_s"] for part in ("prompt", "generation")] == [500, 100]
     ours = statistics.median(report["generation"]["runs"])
     assert report["generation"]["tokens_per_s"] == ours

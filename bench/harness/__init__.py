@@ -1,0 +1,1 @@
+"""What every benchmark shares: cases, timers, options and the memory limit."""

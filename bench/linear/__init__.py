@@ -1,0 +1,1 @@
+"""The benchmarks of quantized products, and of quantizing."""

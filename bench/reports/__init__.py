@@ -1,0 +1,1 @@
+"""Kept runs, and the tables that are made from them."""

@@ -1,0 +1,112 @@
+"""The README's speed table: for each row, a geometric mean over some cases of one kept run."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Container
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bench.linear.tables import RECORDED
+from bench.reports.runs import KeptRun
+from bench.reports.tables import markdown
+from bench.sampling.tables import GROUPS
+
+
+class Headline(NamedTuple):
+    work: str
+    #: A pattern for the cases' names.
+    cases: str
+    #: None means every batch.
+    batches: Container[int] | None = None
+
+
+_EIGHT_TYPES, _FLOATS = "|".join(RECORDED), "b?f(16|32)"
+#: By the run and its peer.
+HEADLINES = {
+    ("sampling-h200", "FlashInfer"): [
+        Headline("Sampling, unfiltered", GROUPS["Unfiltered"]),
+        Headline("Sampling with top-k", GROUPS["- top-k, with or without top-p"]),
+        Headline("Sampling with top-p", GROUPS["- top-p"]),
+        Headline("Sampling from bfloat16 logits, filtered", GROUPS["bfloat16 logits with filters"]),
+    ],
+    ("sampling-xeon", "The faster of torch and NumPy"): [
+        Headline("Sampling, all jobs", GROUPS["All"]),
+    ],
+    ("linear-h200", "ggml"): [
+        Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
+        Headline("Quantized product, 4 to 16 tokens", _EIGHT_TYPES, [4, 8, 16]),
+        Headline("Quantized product, 512 tokens", _EIGHT_TYPES, [512]),
+    ],
+    ("linear-zen4", "ggml"): [
+        Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
+        Headline("Quantized product, 16 tokens", _EIGHT_TYPES, [16]),
+        Headline("Product with float weights, 16 tokens", _FLOATS, [16]),
+    ],
+    ("linear-example-zen4", "ggml"): [
+        Headline("The example model's layers, 1 token", r"\w+, \d+x(192|576|1536)", [1]),
+    ],
+    ("generate-xeon", "llama.cpp"): [
+        Headline("Generating text with `generate.py`", "generation"),
+    ],
+    ("quantizing-zen4", "ggml"): [
+        Headline("Quantizing to the K types", r"quantize q\d_k"),
+        Headline("Quantizing to Q4_0, Q4_1, Q5_0 and Q5_1", "quantize q[45]_[01]"),
+    ],
+    ("cache-h200", "FBGEMM"): [
+        Headline("Filling an LRU cache, uniform requests", "lru uniform"),
+        Headline("Filling an LRU cache, Zipf requests", "lru zipf"),
+        Headline("A pooled lookup in which every row hits", "serve all hits"),
+        Headline("`linearize_cache_indices`", "linearize"),
+        Headline("`get_unique_indices`", "get_unique_indices"),
+    ],
+    ("cache-zen4", "The faster of torch and FBGEMM"): [
+        Headline("Pooling INT8 rows from resident tables", "resident int8"),
+    ],
+    ("calls-h100", "torch's `linear`"): [
+        Headline("An eager call of a tiny quantized product", "quantized_linear, one token"),
+    ],
+    ("calls-xeon", "torch's `linear`"): [
+        Headline("An eager call of a tiny quantized product", "quantized_linear, one token"),
+    ],
+}
+
+
+def _speed_up(result: dict[str, Any]) -> float | None:
+    if result["family"] == "generate":
+        return result["tokens_per_s"] / result["peer_tokens_per_s"]
+    peer_us = result["unit_us" if result["family"] == "calls" else "peer_us"]
+    return peer_us / result["us"] if peer_us else None
+
+
+def _short_hardware(run: KeptRun) -> str:
+    if run.device == "cuda":
+        return run.hardware["name"].split()[1]
+    threads = re.search(r"\d+ threads?", run.hardware["code_path"])
+    return f"CPU, {threads[0]}" if threads else "CPU"
+
+
+def row(run: KeptRun, peer: str, headline: Headline) -> list[str]:
+    chosen = [
+        result
+        for (case, batch), result in run.results.items()
+        if re.fullmatch(headline.cases, case)
+        and (headline.batches is None or batch in headline.batches)
+        and _speed_up(result)
+    ]
+    if not chosen:
+        raise ValueError(f"{run.file} has no case with a peer for {headline.work!r}")
+    mean = statistics.geometric_mean(map(_speed_up, chosen))
+    peer += ", recorded" * any(result.get("peer_is_recorded") for result in chosen)
+    figure = f"{mean:.2f}x" if mean < 2 else f"{mean:.1f}x"
+    return [headline.work, _short_hardware(run), peer, figure + " (slower)" * (round(mean, 2) < 1)]
+
+
+def table(folder: Path) -> str:
+    """From the runs that `folder` has."""
+    rows = []
+    for (name, peer), headlines in HEADLINES.items():
+        if run := KeptRun.find(folder, name):
+            rows += [row(run, peer, headline) for headline in headlines]
+    return markdown(["Work", "Device", "Peer", "Speed-up"], rows)

@@ -1,0 +1,49 @@
+from bench.linear import tables as linear_tables
+from bench.sampling import tables as sampling_tables
+
+
+def test_a_summary_sets_each_case_against_its_own_baseline():
+    def result(us, **peers):
+        return {"us": us, "peers": peers}
+
+    summary = sampling_tables.summary(
+        {
+            ("top_p=0.9", 1): result(2, usual=32, tuned=4),
+            ("top_p=0.9", 16): result(10, usual=80),
+            ("top_p=0.9, sorted", 16): result(30),
+            ("top_p=0.9, real", 1): result(3),
+            ("top_p=0.9, random like real", 1): result(6),
+        }
+    )
+    assert "| Speed-up: - top-p | 4.00 | 2.00 | 8.00 |" in summary
+    assert "over the usual code | 11.31 | 8.00 | 16.00 |" in summary
+    assert "sorted over random rows | 3.00 |" in summary
+    assert "real over random rows | 0.50 |" in summary
+    assert "constant" not in summary
+
+
+def test_a_linear_report_keeps_types_shapes_and_batches_apart():
+    def result(us, peer_us):
+        return {"us": us, "peer_us": peer_us, "gb_per_s": 100 / us, "limit_us": 1}
+
+    results = {
+        ("q4_k", 1): result(2, 4),
+        ("q6_k", 1): result(1, 8),
+        ("q4_k", 16): result(10, 30),
+        ("q4_k, 4096x4096", 1): result(1, 50),
+        ("q4_0", 1): result(4, None),
+    }
+    assert linear_tables.summary(results).splitlines()[2:] == [
+        "| Speed-up: eight types, batch 1 | 4.00 | 2.00 | 8.00 |",
+        "| Speed-up: eight types, batch 16 | 3.00 | 3.00 | 3.00 |",
+        "| GB/s of the other quantized types over Q4_K's (IQ3_XXS: IQ3_S's), batch 1 "
+        "| 0.50 | 0.50 | 0.50 |",
+    ]
+    assert linear_tables.VIEWS["types"](results).splitlines()[2:] == [
+        "| q4_k | 1.0 | 50 | 2.0 (2.00x) | 10.0 (3.00x) |",
+        "| q6_k | 1.0 | 100 | 1.0 (8.00x) |  |",
+        "| q4_0 | 1.0 | 25 | 4.0 |  |",
+    ]
+    assert linear_tables.VIEWS["shapes"](results).splitlines()[2:] == [
+        "| q4_k, 4096x4096 | 1.0 | 100 | 1.0 (50.00x) |"
+    ]
