@@ -44,15 +44,14 @@ def _miss_rate(work: Workload, state: State, keys: Any) -> float:
 
 def _race(
     work: Workload,
-    calls: dict[Library, Callable[[], Any]],
+    calls: dict[str, Callable[[], Any]],
     nbytes: int,
     check: Callable[[], None],
     details: dict[str, float],
 ) -> Prepared:
-    """`calls` has ours first."""
-    (_, ours), *others = calls.items()
-    peers = {library.name: [call] * repeats(work.setting) for library, call in others}
-    return repeated(work.setting, ours, nbytes, check, details, peers)
+    """`calls` has a call for each library's name."""
+    peers = {who: [call] * repeats(work.setting) for who, call in calls.items() if who != OURS.name}
+    return repeated(work.setting, calls[OURS.name], nbytes, check, details, peers)
 
 
 def _linearize_calls(
@@ -61,7 +60,7 @@ def _linearize_calls(
     to_numpy, cumsum = work.setting.to_numpy, hash_size_cumsum(work)
     (request,) = bags.requests(work, 1)
     calls = {
-        library: functools.partial(
+        library.name: functools.partial(
             library.ops.linearize_cache_indices, *map(library.array, (cumsum, *request)), **options
         )
         for library in libraries
@@ -71,8 +70,8 @@ def _linearize_calls(
         indices, offsets = map(to_numpy, request)
         firsts = to_numpy(cumsum)[:-1].repeat(np.diff(offsets[:: bags.batch]))
         expected = np.where(firsts < 0, work.key_count, firsts + indices)
-        for library, call in calls.items():
-            require((to_numpy(call()) == expected).all(), f"{library.name} linearized wrongly")
+        for who, call in calls.items():
+            require((to_numpy(call()) == expected).all(), f"{who} linearized wrongly")
 
     return _race(work, calls, 2 * request.indices.nbytes, check, {})
 
@@ -91,17 +90,17 @@ def linearize_in_graph(work: Workload, bags: Bags) -> Prepared:
 def unique(work: Workload, bags: Bags) -> Prepared:
     to_numpy, (keys,) = work.setting.to_numpy, _keys(work, bags, 1)
     calls = {
-        library: functools.partial(
+        library.name: functools.partial(
             library.ops.get_unique_indices, library.array(keys), work.key_count, False
         )
         for library in (OURS, *peer_libraries(work.setting))
     }
 
     def check() -> None:
-        for library, call in calls.items():
+        for who, call in calls.items():
             found, length, _ = call()
             is_right = np.array_equal(to_numpy(found)[: length.item()], np.unique(to_numpy(keys)))
-            require(is_right, f"{library.name} gave the wrong unique keys")
+            require(is_right, f"{who} gave the wrong unique keys")
 
     return _race(work, calls, keys.nbytes, check, {})
 
@@ -119,12 +118,12 @@ def all_hits(work: Workload, bags: Bags, policy: str, only_looks_up: bool = Fals
         for keys in map(state.library.array, requests):
             state.populate(policy, keys)
         step = state.look_up if only_looks_up else functools.partial(state.populate, policy)
-        calls[state.library] = functools.partial(step, keys)
+        calls[state.library.name] = functools.partial(step, keys)
 
     def check() -> None:
         for state in states:
             for _ in range(WARM_UP):  # LFU admits a row only once it is used enough
-                calls[state.library]()
+                calls[state.library.name]()
             _check_slots(work, state, requests[-1])
         details["miss rate"] = _miss_rate(work, states[0], requests[-1])
 

@@ -44,8 +44,11 @@ HEADLINES = {
         Headline("Quantized product, 16 tokens", _EIGHT_TYPES, [16]),
         Headline("Product with float weights, 16 tokens", _FLOATS, [16]),
     ],
+    ("linear-avx2", "ggml"): [
+        Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
+    ],
     ("linear-example-zen4", "ggml"): [
-        Headline("The example model's layers, 1 token", r"\w+, \d+x(192|576|1536)", [1]),
+        Headline("The example model's small layers, 1 token", r"\w+, \d+x(192|576|1536)", [1]),
     ],
     ("generate-xeon", "llama.cpp"): [
         Headline("Generating text with `generate.py`", "generation"),
@@ -57,7 +60,9 @@ HEADLINES = {
     ("cache-h200", "FBGEMM"): [
         Headline("Filling an LRU cache, uniform requests", "lru uniform"),
         Headline("Filling an LRU cache, Zipf requests", "lru zipf"),
-        Headline("A pooled lookup in which every row hits", "serve all hits"),
+        Headline(
+            "A pooled lookup of hits, against FBGEMM's steps before pooling", "serve all hits"
+        ),
         Headline("`linearize_cache_indices`", "linearize"),
         Headline("`get_unique_indices`", "get_unique_indices"),
     ],
@@ -83,8 +88,8 @@ def _speed_up(result: dict[str, Any]) -> float | None:
 def _short_hardware(run: KeptRun) -> str:
     if run.device == "cuda":
         return run.hardware["name"].split()[1]
-    threads = re.search(r"\d+ threads?", run.hardware["code_path"])
-    return f"CPU, {threads[0]}" if threads else "CPU"
+    found = re.findall(r"avx\d+|\d+ threads?", run.hardware["code_path"])
+    return ", ".join(["CPU", *found]).replace("avx512", "AVX-512").replace("avx", "AVX")
 
 
 def row(run: KeptRun, peer: str, headline: Headline) -> list[str]:
