@@ -3,8 +3,8 @@ import pytest
 import numbakern as nk
 from numbakern.__main__ import main
 from numbakern.runtime.host.cuda.copying import copy_elements
+from tests.runtime.jit.test_disk_cache import FIRST_CALL
 from tests.runtime.subprocesses import run_code, run_python
-from tests.runtime.test_kernel_cache import FIRST_CALL
 
 
 def test_the_built_in_run_checks_all_three_families(device, capsys):

@@ -11,7 +11,8 @@ In the code, M is `tokens`, N is `rows` and K is `columns`. The steps, in readin
 | `quantizer` | Make ggml's blocks from floats |
 """
 
-from numbakern.linear.api import dequantize, quantize, quantized_linear
+from numbakern.linear.api import dequantize, quantized_linear
 from numbakern.linear.matrix import QuantizedMatrix
+from numbakern.linear.quantizer.api import quantize
 
 __all__ = ["QuantizedMatrix", "dequantize", "quantize", "quantized_linear"]

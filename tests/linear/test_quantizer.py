@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.linear import api
+from numbakern.linear.quantizer import api
 from tests.linear import reference
 
 pytestmark = pytest.mark.kernels
