@@ -7,7 +7,11 @@ import numbakern as nk
 from bench.harness.case import WrongResultError
 
 #: Only the chosen one is imported, so that `calls` also runs against other releases of numbakern.
-_COMMANDS = {"calls": "bench.calls.command", "generate": "bench.generate"}
+_COMMANDS = {
+    "calls": "bench.calls.command",
+    "contention": "bench.contention",
+    "generate": "bench.generate",
+}
 
 
 def main(arguments: list[str]) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from bench import (
     cache_report,
+    contention,
     generate,
     linear_report,
     sampling_agreement,
@@ -36,6 +37,7 @@ _REPORTS = {
     "quantizing": quantizing,
     "cache": cache_report,
     "calls": call_tables,
+    "contention": contention,
     "generate": generate,
     "startup": startup,
 }

@@ -50,7 +50,7 @@ HEADLINES = {
     ("linear-example-zen4", "ggml"): [
         Headline("The example model's small layers, 1 token", r"\w+, \d+x(192|576|1536)", [1]),
     ],
-    ("generate-xeon", "llama.cpp"): [
+    ("generate-zen3", "llama.cpp"): [
         Headline("Generating text with `generate.py`", "generation"),
     ],
     ("quantizing-zen4", "ggml"): [
@@ -72,7 +72,7 @@ HEADLINES = {
     ("calls-h100", "torch's `linear`"): [
         Headline("An eager call of a tiny quantized product", "quantized_linear, one token"),
     ],
-    ("calls-xeon", "torch's `linear`"): [
+    ("calls-zen3", "torch's `linear`"): [
         Headline("An eager call of a tiny quantized product", "quantized_linear, one token"),
     ],
 }
