@@ -36,6 +36,15 @@ def device(request):
     return Cpu() if request.param == "cpu" else request.getfixturevalue("cuda")
 
 
+@pytest.fixture
+def torch(request):
+    """torch, which must support the GPU if the test uses one."""
+    torch = pytest.importorskip("torch")
+    if request.node.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch")
+    return torch
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
