@@ -12,7 +12,7 @@ In the code, M is `tokens`, N is `rows` and K is `columns`. The steps, in readin
 """
 
 from numbakern.linear.api import dequantize, quantized_linear
-from numbakern.linear.matrix import QuantizedMatrix
+from numbakern.linear.matrix import QuantizedExperts, QuantizedMatrix
 from numbakern.linear.quantizer.api import quantize
 
-__all__ = ["QuantizedMatrix", "dequantize", "quantize", "quantized_linear"]
+__all__ = ["QuantizedExperts", "QuantizedMatrix", "dequantize", "quantize", "quantized_linear"]

@@ -6,7 +6,14 @@ import math
 from typing import Any
 
 from numbakern.linear.formats import MOST_UNIT_WEIGHTS
-from numbakern.linear.matrix import BACKENDS, QuantizedMatrix, context_for, format_in, tiles_of
+from numbakern.linear.matrix import (
+    QuantizedExperts,
+    QuantizedMatrix,
+    context_for,
+    format_in,
+    tiles_of,
+)
+from numbakern.linear.storage import BACKENDS
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, computed_as
 from numbakern.runtime.host.buffer import Array
@@ -55,7 +62,7 @@ def quantized_linear(
             raise ValueError(f"x has shape {inputs.shape}; expected (..., {columns}) to match w")
         computed, leading = computed_as(dtype), inputs.shape[:-1]
         inputs = context.dense(inputs, computed)
-        biases = None if bias is None else _read_bias(context, bias, rows)
+        biases = None if bias is None else read_floats(context, "bias", bias, (rows,))
         output = Output(context, out, (*leading, rows), dtype, computed, (inputs, biases))
         tiles, tokens = tiles_of(w, context), math.prod(leading)
         if not (tokens and rows):
@@ -82,19 +89,17 @@ def quantized_linear(
         return output.deliver()
 
 
-def _read_bias(context: Any, bias: Array, rows: int) -> Any:
-    if is_list(bias):
-        biases = context.small("bias", bias, (FLOAT32,))
-    else:
-        biases = context.view("bias", bias)
-        biases = context.dense(biases, computed_as(check_dtype("bias", biases.dtype, FLOATS)))
-    check_shape("bias", biases, (rows,))
-    return biases
+def read_floats(context: Any, name: str, value: Array, shape: tuple[int, ...]) -> Any:
+    """Read a bias or the like: a list, or an array of floats that keeps a 16-bit dtype."""
+    values = context.small(name, value, (FLOAT32,)) if is_list(value) else context.view(name, value)
+    dtype = check_dtype(name, values.dtype, FLOATS)
+    check_shape(name, values, shape)
+    return context.dense(values, computed_as(dtype))
 
 
 @planned_for("w")
 def dequantize(
-    w: QuantizedMatrix,
+    w: QuantizedMatrix | QuantizedExperts,
     rows: Array | None = None,
     *,
     dtype: Any = "float32",
@@ -102,16 +107,23 @@ def dequantize(
 ) -> Array:
     """The weights as floats, ``[out, in]``; or only those of `rows`, as ``(*rows.shape, in)``.
 
-    A row number out of range gives a row of NaN.
+    A row number out of range gives a row of NaN. A stack gives ``[experts, out, in]``.
     """
-    format_, dtype = format_in(w), parse_dtype("dtype", dtype, FLOATS)
+    is_stack = isinstance(w, QuantizedExperts)
+    format_ = format_in(w, QuantizedExperts if is_stack else QuantizedMatrix)
+    dtype = parse_dtype("dtype", dtype, FLOATS)
+    if is_stack and rows is not None:
+        raise TypeError("rows is given for a stack; expected one of its matrices, such as w[0]")
     with context_for(w, rows, out) as context:
         numbers = None if rows is None else context.small("rows", rows, INTEGERS)
-        leading = w.shape[:1] if numbers is None else numbers.shape
-        output = Output(context, out, (*leading, w.shape[1]), dtype, computed_as(dtype), (numbers,))
+        shape = w.shape if numbers is None else (*numbers.shape, w.shape[-1])
+        output = Output(context, out, shape, dtype, computed_as(dtype), (numbers,))
         if output.target.size:
             chosen = nl.IN_ORDER if numbers is None else nl.integers(numbers)
-            tiles, target = tiles_of(w, context), nl.floats(output.target)
-            outputs = math.prod(leading)
-            BACKENDS[context].dequantize(context, format_, tiles, chosen, outputs, target)
+            matrices = w if isinstance(w, QuantizedExperts) else [w]
+            outputs = math.prod(shape[:-1]) // len(matrices)
+            targets = output.target.reshape(len(matrices), outputs, shape[-1])
+            for number, matrix in enumerate(matrices):
+                tiles, target = tiles_of(matrix, context), nl.floats(targets.rows(number, 1))
+                BACKENDS[context].dequantize(context, format_, tiles, chosen, outputs, target)
         return output.deliver()

@@ -1,28 +1,99 @@
-"""A weight matrix in one of ggml's formats."""
+"""Weights in one of ggml's formats: a matrix, or a stack of them with one for each expert."""
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, overload
 
-from numbakern.linear.formats import WORD_BYTES, Format
+import numpy as np
+
+from numbakern.linear.formats import Format
 from numbakern.linear.formats.ggml import format_of
-from numbakern.linear.repack import Tiles, ggml_rows
-from numbakern.runtime import lang as nl
+from numbakern.linear.repack import Tiles
+from numbakern.linear.storage import Storage
 from numbakern.runtime.dtypes import UINT8
-from numbakern.runtime.host.arrays import as_numpy, is_torch, wrong_device
-from numbakern.runtime.host.borrowing import Borrowed
-from numbakern.runtime.host.buffer import Array, Buffer
-from numbakern.runtime.host.checks import check_dtype, check_ndim, check_shape, is_list
+from numbakern.runtime.host.arrays import is_torch
+from numbakern.runtime.host.buffer import Array
+from numbakern.runtime.host.checks import is_list
 from numbakern.runtime.host.context import Context
-from numbakern.runtime.host.dispatch import Backends, context_of, context_on
-from numbakern.runtime.host.locks import fork_safe_lock
+from numbakern.runtime.host.dispatch import context_on
 from numbakern.runtime.host.plans import new_plans
-from numbakern.runtime.host.tracing import trace_of
+from numbakern.runtime.host.tracing import fixed, trace_of
 
-BACKENDS = Backends("numbakern.linear")
+#: Every device's tiles start at the multiples of this row.
+_ROW_MULTIPLE = 16
 
 
-class QuantizedMatrix:
+class _Weights:
+    """Some of a storage's matrices."""
+
+    shape: Any
+
+    def _show(self, storage: Storage, matrices: range) -> None:
+        self._storage, self._numbers, self._plans = storage, matrices, new_plans()
+
+    @classmethod
+    def _view(cls, storage: Storage, matrices: range) -> Self:
+        view = cls.__new__(cls)
+        view._show(storage, matrices)
+        return view
+
+    @property
+    def qtype(self) -> str:
+        """The type's name, in lower case."""
+        return self._storage.format.name
+
+    @property
+    def nbytes(self) -> int:
+        """The size in ggml's layout."""
+        return len(self._numbers) * self._storage.rows * self._storage.row_bytes
+
+    @property
+    def device(self) -> str:
+        """Either "cpu", or "cuda:" and the GPU's number."""
+        return self._storage.device
+
+    def __repr__(self) -> str:
+        members = f"shape={self.shape}, qtype={self.qtype!r}, device={self.device!r}"
+        return f"{type(self).__name__}({members})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copies and pickles hold ggml's bytes, since tiles suit only one kind of device."""
+        return type(self), (self.to_ggml(), self.qtype)
+
+    def to(self, device: Any) -> Self:
+        """These weights on "cpu", "cuda" or "cuda:N": themselves, if they are already there."""
+        old = self._storage
+        target = context_on(device, old.from_torch)
+        if target.device == old.device:
+            return self
+        shape = len(self._numbers), old.rows, old.columns
+        with target:
+            new = Storage(old.format, shape, target, old.from_torch)
+            new.fill(target, map(self._bytes_on_host, self._numbers))
+        return self._view(new, range(new.count))
+
+    def to_ggml(self) -> Array:
+        """A copy of the original bytes, uint8 ``[..., out, row bytes]``, on the same device."""
+        storage = self._storage
+        with context_on(storage.device, storage.from_torch) as context:
+            data = context.empty((*self.shape[:-1], storage.row_bytes), UINT8)
+            rows = data.reshape(len(self._numbers) * storage.rows, storage.row_bytes)
+            for at, number in enumerate(self._numbers if data.size else ()):
+                storage.write_bytes(context, number, rows.rows(at * storage.rows, storage.rows))
+            return context.result(data)
+
+    def _bytes_on_host(self, number: int) -> np.ndarray:
+        storage = self._storage
+        with context_on(storage.device, storage.from_torch) as context:
+            if (data := storage.borrowed_bytes(context, number)) is None:
+                data = context.empty((storage.rows, storage.row_bytes), UINT8)
+                storage.write_bytes(context, number, data)
+            return context.download(data)
+
+
+class QuantizedMatrix(_Weights):
     """Weights ``[out, in]`` in one of ggml's types.
 
     `data` is uint8 ``[out, row bytes]`` in ggml's layout, on either device. `qtype` is a name such
@@ -33,140 +104,124 @@ class QuantizedMatrix:
     """
 
     def __init__(self, data: Array, qtype: Any) -> None:
-        format_ = format_of(qtype)
-        with context_of("data", data) as context:
-            rows = context.view("data", data)
-        check_dtype("data", rows.dtype, (UINT8,))
-        check_ndim("data", rows, 2)
-        blocks, spare = divmod(rows.shape[1], format_.block_bytes)
-        if spare:
-            raise ValueError(
-                f"data has rows of {rows.shape[1]} bytes; expected a multiple of "
-                f"{format_.block_bytes}, the size of a {format_.name} block"
-            )
-        self._format, self._device, self._from_torch = format_, context.device, is_torch(data)
-        self._shape = rows.shape[0], blocks * format_.block_weights
-        self._borrowed: Any = data if context.is_gpu else Borrowed(as_numpy("data", data))
-        self._tiles: Tiles | None = None
-        #: On a GPU: the end of the repack, until it has passed, and the tiles' readers.
-        self._repacking: Any = None
-        self._readers: Any = None
-        self._plans = new_plans()
-        self._lock = fork_safe_lock()
+        self._show(Storage.borrowing(data, format_of(qtype), ndim=2), range(1))
 
     @property
     def shape(self) -> tuple[int, int]:
         """``(out, in)``, in weights."""
-        return self._shape
+        return self._storage.rows, self._storage.columns
+
+
+class QuantizedExperts(_Weights, Sequence[QuantizedMatrix]):
+    """A stack of weights ``[experts, out, in]`` in one of ggml's types.
+
+    `data` is uint8 ``[experts, out, row bytes]``, and is borrowed as a `QuantizedMatrix` borrows.
+    An index gives an expert's matrix, and a slice a stack. Both share this stack's memory.
+
+    Example:
+        >>> stack = QuantizedExperts(np.zeros((8, 64, 144), np.uint8), "q4_k")
+        >>> stack.shape, stack[0].shape, len(stack[:2])
+        ((8, 64, 256), (64, 256), 2)
+    """
+
+    def __init__(self, data: Array, qtype: Any) -> None:
+        storage = Storage.borrowing(data, format_of(qtype), ndim=3)
+        self._show(storage, range(storage.count))
+
+    def _show(self, storage: Storage, matrices: range) -> None:
+        super()._show(storage, matrices)
+        #: The matrices that were asked for, which keep their call plans.
+        self._matrices: dict[int, QuantizedMatrix] = {}
+        self._reference = weakref.ref(self)
 
     @property
-    def qtype(self) -> str:
-        """The type's name, in lower case."""
-        return self._format.name
+    def shape(self) -> tuple[int, int, int]:
+        """``(experts, out, in)``, in weights."""
+        return len(self._numbers), self._storage.rows, self._storage.columns
 
-    @property
-    def nbytes(self) -> int:
-        """The size in ggml's layout."""
-        return self._shape[0] * self._format.row_bytes(self._shape[1])
+    def __len__(self) -> int:
+        return len(self._numbers)
 
-    @property
-    def device(self) -> str:
-        """Either "cpu", or "cuda:" and the GPU's number."""
-        return self._device
+    @overload
+    def __getitem__(self, index: int) -> QuantizedMatrix: ...
 
-    def __repr__(self) -> str:
-        return f"QuantizedMatrix(shape={self.shape}, qtype={self.qtype!r}, device={self.device!r})"
+    @overload
+    def __getitem__(self, index: slice) -> QuantizedExperts: ...
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Copies and pickles hold ggml's bytes, since tiles suit only one kind of device."""
-        return QuantizedMatrix, (self.to_ggml(), self.qtype)
-
-    def to(self, device: Any) -> QuantizedMatrix:
-        """This matrix on "cpu", "cuda" or "cuda:N": itself, if it is already there."""
-        target = context_on(device, self._from_torch)
-        if target.device == self._device:
-            return self
-        with context_on(self._device, self._from_torch) as source:
-            on_host = source.download(self._ggml_bytes(source))
-        with target:
-            moved = QuantizedMatrix(target.result(target.upload(on_host)), self.qtype)
-            if target.is_gpu:
-                tiles_of(moved, target)
-                moved._repacking = None  # which waits for it
-        return moved
-
-    def to_ggml(self) -> Array:
-        """A copy of the original bytes, uint8 ``[out, row bytes]``, on this matrix's device."""
-        with context_on(self._device, self._from_torch) as context:
-            return context.result(self._ggml_bytes(context, own=True))
-
-    def _borrowed_bytes(self, context: Context) -> Buffer | None:
-        """They are looked up each time, since their library may have moved them."""
-        if (borrowed := self._borrowed) is None:
-            return None
-        data = context.view("data", borrowed if context.is_gpu else borrowed.array)
-        check_shape("data", data, (self._shape[0], self._format.row_bytes(self._shape[1])))
-        return data
-
-    def _ggml_bytes(self, context: Context, own: bool = False) -> Buffer:
-        borrowed = self._borrowed_bytes(context)
-        if borrowed is not None and not own:
-            return borrowed
-        rows, columns = self._shape
-        data = context.empty((rows, self._format.row_bytes(columns)), UINT8)
-        if borrowed is not None:
-            context.copy(data, borrowed)
-        else:
-            BACKENDS[context].repack(
-                context, tiles_of(self, context), ggml_rows(data, self._format), False
-            )
-        return data
-
-    def _repack(self, context: Any) -> Tiles:
-        if context.is_capturing:
-            raise ValueError("w is first used during graph capture; expected one call before it")
-        (rows, columns), format_, backend = self._shape, self._format, BACKENDS[context]
-        units = nl.ceil_div(columns, format_.unit_weights)
-        padded_rows = nl.ceil_div(rows, backend.TILE_ROWS) * backend.TILE_ROWS
-        words = context.aligned_bytes(WORD_BYTES * padded_rows * units * format_.unit_words)
-        borrowed = self._borrowed_bytes(context)
-        tiles, data = Tiles(words, rows, columns, units), context.dense(borrowed, UINT8)
-        backend.repack(context, tiles, ggml_rows(data, format_), True)
-        context.flush()
-        if context.is_gpu:
-            self._readers, self._repacking = context.readers(words), context.fence(borrowed, data)
-            context.mark(self._repacking)
-        self._tiles, self._borrowed = tiles, None
-        return tiles
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            part = self._view(self._storage, self._numbers[index])
+            part._matrices = self._matrices
+            return part
+        if not hasattr(index, "__index__"):
+            raise TypeError(f"the index is {index!r}; expected an expert's number or a slice")
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"the index is {index}; expected one of {len(self)} experts")
+        number = self._numbers[index]
+        if number not in self._matrices:
+            matrix = QuantizedMatrix._view(self._storage, range(number, number + 1))
+            self._matrices.setdefault(number, matrix)
+        return self._matrices[number]
 
 
-def tiles_of(w: QuantizedMatrix, context: Any) -> Tiles:
-    """The matrix, for kernels that this call launches."""
-    if w._device != context.device:
-        raise wrong_device("w", w._device, context.device)
-    tiles = w._tiles
-    if tiles is None:
-        context.postpone_plan()
-        with w._lock:
-            tiles = w._tiles or w._repack(context)
-    if repacking := w._repacking:
-        context.postpone_plan()
-        if repacking.is_passed():
-            w._repacking = None
-        else:
-            context.follow(repacking)
-    if context.is_gpu:
-        w._readers.note(context)
-    return tiles
+def stack_of(
+    matrices: Iterable[np.ndarray],
+    shape: tuple[int, int, int],
+    qtype: Any,
+    device: Any = "cpu",
+    from_torch: bool = False,
+) -> QuantizedExperts:
+    """A stack of `shape` weights from each expert's bytes on the host, uint8 ``[out, row bytes]``.
+
+    It lets go of each array once that is repacked, so the stack is never held twice.
+    """
+    with context_on(device, from_torch) as context:
+        storage = Storage(format_of(qtype), shape, context, from_torch)
+        storage.fill(context, matrices)
+    return QuantizedExperts._view(storage, range(storage.count))
 
 
-def format_in(w: Any) -> Format:
-    if not isinstance(w, QuantizedMatrix):
-        raise TypeError(f"w is of type {type(w).__name__}; expected a QuantizedMatrix")
-    return w._format
+def row_range(w: QuantizedMatrix, first: int, count: int) -> QuantizedMatrix:
+    """`count` of a matrix's rows, which share its memory."""
+    if first % _ROW_MULTIPLE or not 0 <= first <= first + count <= w.shape[0]:
+        raise ValueError(
+            f"the rows are {first} to {first + count}; expected some of {w.shape[0]}, "
+            f"from a multiple of {_ROW_MULTIPLE}"
+        )
+    with context_for(w, None, None) as context:
+        storage = w._storage.row_range(context, w._numbers.start, first, count)
+    return QuantizedMatrix._view(storage, range(1))
 
 
-def context_for(w: QuantizedMatrix, rows: Any, out: Any) -> Context:
-    """For a call that follows `rows` if that is an array, and else the matrix."""
-    for_torch = w._from_torch if rows is None or is_list(rows) else is_torch(rows)
-    return context_on(w._device, for_torch, trace_of(rows, out))
+def repack_now(w: QuantizedMatrix | QuantizedExperts) -> None:
+    """Do what first use would: repack the weights, and let go of the borrowed bytes."""
+    with context_for(w, None, None) as context:
+        tiles_of(w, context)
+
+
+def tiles_of(w: _Weights, context: Any, name: str = "w") -> Tiles:
+    """The matrix, or a stack's first one, for kernels that this call launches."""
+    return w._storage.tiles(context, name, w._numbers)
+
+
+def expert_words(stack: QuantizedExperts) -> int:
+    """From one expert's tiles to the next one's."""
+    return stack._numbers.step * stack._storage.matrix_words if len(stack) > 1 else 0
+
+
+def format_in(w: Any, kind: type[_Weights] = QuantizedMatrix, name: str = "w") -> Format:
+    if not isinstance(w, kind):
+        raise TypeError(f"{name} is of type {type(w).__name__}; expected a {kind.__name__}")
+    return w._storage.format
+
+
+def stack_in(name: str, value: Any) -> QuantizedExperts:
+    """Read a stack argument. It is a constant of a plan, which does not keep it alive."""
+    format_in(value, QuantizedExperts, name)
+    return fixed(value._reference)()
+
+
+def context_for(w: _Weights, rows: Any, out: Any) -> Context:
+    """For a call that follows `rows` if that is an array, and else the weights."""
+    for_torch = w._storage.from_torch if rows is None or is_list(rows) else is_torch(rows)
+    return context_on(w.device, for_torch, trace_of(rows, out))
