@@ -13,7 +13,14 @@ import numpy as np
 from numbakern.cache import metadata
 from numbakern.cache.backends import BACKENDS
 from numbakern.cache.misses import Scratch, scratch_bytes
-from numbakern.cache.pool import MODES, Pooling
+from numbakern.cache.pool import (
+    BY_FEATURE,
+    UNPOOLED,
+    Pooling,
+    launch_store_means,
+    means_bytes,
+    parse_mode,
+)
 from numbakern.cache.requests import LookupArgs, Request, batch_of
 from numbakern.cache.storage import Storage
 from numbakern.cache.storage.geometry import check_list, make_geometry
@@ -53,6 +60,7 @@ class CacheStats:
 
     @property
     def hit_rate(self) -> float:
+        """The share of hits and misses that were hits, or 0 without any."""
         return self.hits / (self.hits + self.misses or 1)
 
 
@@ -140,6 +148,7 @@ class EmbeddingCache:
 
     @property
     def device(self) -> str:
+        """Where the cache is: "cpu", or "cuda:" and a GPU's number."""
         return self._device
 
     @planned_for("self")
@@ -148,7 +157,7 @@ class EmbeddingCache:
         indices: Array,
         offsets: Array,
         *,
-        mode: str = "sum",
+        mode: str | Sequence[str] = "sum",
         weights: Array | None = None,
         dtype: Any = "float32",
         out: Array | None = None,
@@ -157,31 +166,31 @@ class EmbeddingCache:
 
         Bags are feature-major: with a batch of B, bag ``f * B + b`` is
         ``indices[offsets[f * B + b]:offsets[f * B + b + 1]]``. Index -1 adds nothing. `weights`
-        multiply the rows. "sum" and "mean" give ``[B, total dim]``; "none" gives
-        ``[len(indices), dim]`` and ignores `weights`.
+        multiply the rows. "sum" and "mean" give ``[B, total dim]``, as does a list with one of them
+        for each feature; "none" gives ``[len(indices), dim]`` and ignores `weights`.
         """
-        mode, dtype = check_choice("mode", mode, MODES), parse_dtype("dtype", dtype, FLOATS)
-        if mode == "none" and len(self._dims) > 1:
+        (code, means), dtype = parse_mode(mode, self._features), parse_dtype("dtype", dtype, FLOATS)
+        if code == UNPOOLED and len(self._dims) > 1:
             raise ValueError(f"mode is 'none' with dims {self._dims}; expected one dim for all")
         with self._context(indices, offsets) as context:
             indices, offsets, batch = self._read_bags(context, indices, offsets)
             if weights is not None:
                 weights = context.small("weights", weights, FLOATS)
                 check_shape("weights", weights, indices.shape)
-            shape = (indices.size, self._dims[0]) if mode == "none" else (batch, self._columns)
-            bags = indices.size if mode == "none" else offsets.size - 1
+            shape = (indices.size, self._dims[0]) if code == UNPOOLED else (batch, self._columns)
+            bags = indices.size if code == UNPOOLED else offsets.size - 1
             output = Output(
                 context, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
             )
             with context.holding(self._storage.lock), self._storage.serialized(context):
-                request, _staged = _probe_and_populate(
+                request, spare, _staged = _probe_and_populate(
                     context, self._storage, indices, offsets, batch, True, self._raises
                 )
                 if bags:
-                    factors = nl.ABSENT if weights is None or mode == "none" else weights
-                    pooling = Pooling(
-                        factors, nl.floats(output.target), shape[1], MODES.index(mode)
-                    )
+                    factors = nl.ABSENT if weights is None or code == UNPOOLED else weights
+                    pooling = Pooling(factors, nl.floats(output.target), shape[1], code, spare)
+                    if code == BY_FEATURE:
+                        launch_store_means(context, spare, means, self._features)
                     BACKENDS[context].launch_pool(context, request, pooling, bags, self._dims[-1])
             return output.deliver()
 
@@ -269,7 +278,7 @@ def _probe_and_populate(
     batch: int,
     updates_stats: bool,
     raises: bool,
-) -> tuple[Request, Any]:
+) -> tuple[Request, int, Any]:
     """Give each index its row's address, inside `storage.serialized`.
 
     The second result keeps staged rows alive. With `raises`, bad input is refused before any row or
@@ -277,8 +286,11 @@ def _probe_and_populate(
     """
     count, backend, staged = indices.size, BACKENDS[context], None
     capacity = count if storage.geometry.sets else 0
-    starts, addresses, memory = context.scratch(
-        INT64.itemsize * offsets.size, INT64.itemsize * count, scratch_bytes(capacity)
+    spare, starts, addresses, memory = context.scratch(
+        means_bytes(storage.features.shape[0]),
+        INT64.itemsize * offsets.size,
+        INT64.itemsize * count,
+        scratch_bytes(capacity),
     )
     features, scratch = storage.features, Scratch(memory, capacity)
     sizes = count, features.shape[0], batch
@@ -293,7 +305,7 @@ def _probe_and_populate(
     if storage.staged and capacity:
         staged = backend.stage_rows(context, args.state, args.scratch, storage.staged)
     backend.launch_populate(context, args)
-    return request, staged
+    return request, spare, staged
 
 
 def _raise_if_bad(

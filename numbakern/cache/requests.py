@@ -12,7 +12,7 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u32
 
 #: A feature is a row of int64 with these fields. `FIRST_KEY` is -1 for a resident table.
-FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, BITS, COLUMN, FIELDS = range(9)
+FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, ROW_TYPE, COLUMN, FIELDS = range(9)
 
 
 class Request(NamedTuple):

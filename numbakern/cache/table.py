@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache import row_types
+from numbakern.cache import encode, row_types
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, UINT8
-from numbakern.runtime.host.arrays import as_numpy
+from numbakern.runtime.host.arrays import as_numpy, is_on_gpu
 from numbakern.runtime.host.borrowing import Borrowed
 from numbakern.runtime.host.buffer import Array
 from numbakern.runtime.host.checks import check_choice, check_dtype, check_integer, check_ndim
@@ -19,10 +19,13 @@ from numbakern.runtime.host.dispatch import context_of
 LARGEST_DIM = 1 << 24
 #: Conversions work on this many values at a time, so that their temporaries stay in the cache.
 _VALUES_AT_ONCE = 1 << 17
+#: The kernel for integer rows has none, and its threads need more to share.
+_VALUES_FOR_THREADS = 1 << 22
+_LIMITS = {"fp32": "float32's range", "int8_f32": "float32's range", "fp8": "480 of zero"}
 
 
-def _row_ranges(rows: int, dim: int) -> Iterator[slice]:
-    step = max(_VALUES_AT_ONCE // dim, 1)
+def _row_ranges(rows: int, dim: int, values: int = _VALUES_AT_ONCE) -> Iterator[slice]:
+    step = max(values // dim, 1)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -35,10 +38,11 @@ def _host_matrix(name: str, value: Array, dtypes: Sequence[np.dtype]) -> np.ndar
 
 
 class EmbeddingTable:
-    """Rows of `dim` values, in FBGEMM's layout.
+    """Rows of `dim` values, in FBGEMM's layout or torch's.
 
     `data` is uint8 ``[rows, stride]`` in host memory, where a row may be followed by padding. It is
-    borrowed, and may be memory-mapped. `row_type` is "fp32", "fp16", "int8", "int4" or "int2".
+    borrowed, and may be memory-mapped. `row_type` is FBGEMM's "fp32", "fp16", "fp8", "int8", "int4"
+    or "int2", or "int8_f32" for torch's prepacked 8-bit rows.
     """
 
     def __init__(self, data: Array, row_type: str, dim: int) -> None:
@@ -71,42 +75,44 @@ class EmbeddingTable:
         """
         row_type = row_types.check_row_type(row_type)
         source = _host_matrix("values", values, FLOATS)
-
-        def encode(part: slice) -> tuple[np.ndarray, np.ndarray]:
-            return row_types.encode(source[part], row_type)
-
+        is_integer = row_type in row_types.SCALE_AND_BIAS_BYTES
         return cls._encoded(
-            "values", (len(source), source.shape[1]), row_type, row_alignment, encode
+            "values",
+            (len(source), source.shape[1]),
+            row_type,
+            row_alignment,
+            lambda part, out: encode.encode(source[part], row_type, out),
+            _VALUES_FOR_THREADS if is_integer else _VALUES_AT_ONCE,
         )
 
     @classmethod
     def from_torch_prepacked(
         cls, packed: Array, row_type: str, *, row_alignment: int = row_types.ROW_ALIGNMENT
     ) -> EmbeddingTable:
-        """Copy what torch's ``embedding_bag_byte_prepack`` ("int8"), ``embedding_bag_4bit_prepack``
-        ("int4") or ``embedding_bag_2bit_prepack`` ("int2") gives.
+        """Take what torch's ``embedding_bag_byte_prepack`` ("int8_f32" or "int8"),
+        ``embedding_bag_4bit_prepack`` ("int4") or ``embedding_bag_2bit_prepack`` ("int2") gives.
 
-        An 8-bit row has a float32 scale and bias, so its values are encoded again, as by
-        `from_float`. The others are exact.
+        "int8_f32" borrows the rows as they are, and the others copy them. All are exact but "int8",
+        which encodes the values again, as `from_float` does.
         """
         row_type = row_types.check_row_type(row_type)
-        trailer = row_types.TORCH_TRAILERS[
-            check_choice("row_type", row_type, row_types.TORCH_TRAILERS)
-        ]
+        check_choice("row_type", row_type, row_types.SCALE_AND_BIAS_BYTES)
+        trailer = row_types.SCALE_AND_BIAS_BYTES["int8_f32" if row_type == "int8" else row_type]
         source = _host_matrix("packed", packed, (UINT8,))
-        size = source.shape[1] - 2 * trailer.itemsize
-        if size < 1:
+        if source.shape[1] <= trailer:
             raise ValueError(
                 f"packed has rows of {source.shape[1]} bytes; expected codes, and then "
-                f"{2 * trailer.itemsize} bytes of scale and bias"
+                f"{trailer} bytes of scale and bias"
             )
-        shape = len(source), size * 8 // row_types.BITS[row_type]
+        dim = (source.shape[1] - trailer) * 8 // row_types.BITS[row_type]
+        if row_type == "int8_f32":
+            return cls(source if is_on_gpu("packed", packed) else packed, row_type, dim)
         return cls._encoded(
             "packed",
-            shape,
+            (len(source), dim),
             row_type,
             row_alignment,
-            lambda part: row_types.from_torch(source[part], row_type),
+            lambda part, out: encode.from_torch(source[part], row_type, out),
         )
 
     @classmethod
@@ -116,7 +122,8 @@ class EmbeddingTable:
         shape: tuple[int, int],
         row_type: str,
         row_alignment: int,
-        encode: Callable[[slice], tuple[np.ndarray, np.ndarray]],
+        fill: Callable[[slice, np.ndarray], int | None],
+        values_at_once: int = _VALUES_AT_ONCE,
     ) -> EmbeddingTable:
         rows, dim = shape
         row_alignment = check_integer(
@@ -126,31 +133,33 @@ class EmbeddingTable:
             raise ValueError(f"{name} has rows of {dim}; expected 1 to {LARGEST_DIM} values")
         stride = row_types.row_bytes(row_type, dim, row_alignment)
         data = aligned_array(rows * stride).reshape(rows, stride)
-        for part in _row_ranges(rows, dim):
-            encoded, failed = encode(part)
-            if failed.any():
-                limit = "float32" if row_type == "fp32" else "float16"
+        for part in _row_ranges(rows, dim, values_at_once):
+            if (failed := fill(part, data[part])) is not None:
+                limit = _LIMITS.get(row_type, "float16's range")
                 raise ValueError(
                     f"{name} has a number that {row_type} cannot hold in row "
-                    f"{part.start + failed.argmax()}; expected finite values within {limit}'s range"
+                    f"{part.start + failed}; expected finite values within {limit}"
                 )
-            data[part, : encoded.shape[1]], data[part, encoded.shape[1] :] = encoded, 0
         return cls(data, row_type, dim)
 
     @property
     def data(self) -> np.ndarray:
+        """The rows' bytes, as uint8 ``[rows, stride]``."""
         return self._borrowed.array if self._copy is None else self._copy
 
     @property
     def rows(self) -> int:
+        """The number of rows."""
         return len(self.data)
 
     @property
     def dim(self) -> int:
+        """The number of values in a row."""
         return self._dim
 
     @property
     def row_type(self) -> str:
+        """How a row stores its values, such as "int8"."""
         return self._row_type
 
     def __repr__(self) -> str:

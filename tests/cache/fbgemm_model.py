@@ -7,7 +7,7 @@ import numpy as np
 
 import numbakern as nk
 
-TYPE_BITS = (32, 16, 8, 4, 2)
+TYPE_BITS = {0: 32, 1: 16, 2: 8, 3: 4, 4: 2, 6: 8}
 
 
 def set_of(key, sets):
@@ -27,7 +27,7 @@ def ranked(costs):
 
 
 def stride_of(dim, type_code, alignment):
-    size = -(-dim * TYPE_BITS[type_code] // 8) + 4 * (type_code >= 2)
+    size = -(-dim * TYPE_BITS[type_code] // 8) + 4 * (2 <= type_code <= 4)
     return -(-size // alignment) * alignment
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-ROW_TYPES = ["fp32", "fp16", "int8", "int4", "int2"]
+ROW_TYPES = ["fp32", "fp16", "int8", "int4", "int2", "fp8", "int8_f32"]
 
 
 def decode(table):
@@ -11,6 +11,14 @@ def decode(table):
     if table.row_type in ("fp32", "fp16"):
         dtype = np.dtype(table.row_type.replace("fp", "float"))
         return data[:, : table.dim * dtype.itemsize].copy().view(dtype).astype(float)
+    if table.row_type == "fp8":
+        codes = data[:, : table.dim].astype(int)
+        exponents, fractions = codes >> 3 & 15, (codes & 7) / 8
+        magnitudes = (fractions + (exponents > 0)) * 2.0 ** (np.maximum(exponents, 1) - 7)
+        return np.where(codes >> 7, -magnitudes, magnitudes)
+    if table.row_type == "int8_f32":
+        scale, bias = data[:, table.dim : table.dim + 8].copy().view(np.float32).astype(float).T
+        return data[:, : table.dim] * scale[:, None] + bias[:, None]
     width = int(table.row_type[3:])
     scale, bias = data[:, :4].copy().view(np.float16).astype(float).T
     bits = np.unpackbits(data[:, 4:], axis=1, count=table.dim * width, bitorder="little")
@@ -21,15 +29,13 @@ def decode(table):
 def pool(values_by_feature, indices, offsets, mode="sum", weights=None):
     batch, results = (len(offsets) - 1) // len(values_by_feature), []
     for feature, values in enumerate(values_by_feature):
-        bags = []
+        bags, own = [], mode if isinstance(mode, str) else mode[feature]
         for bag in range(feature * batch, (feature + 1) * batch):
             span = slice(offsets[bag], offsets[bag + 1])
             rows = values[indices[span]] * (indices[span] != -1)[:, None]
             if mode != "none":
                 rows = rows if weights is None else rows * weights[span, None]
-                rows = rows.sum(axis=0, keepdims=True) / (
-                    max(len(rows), 1) if mode == "mean" else 1
-                )
+                rows = rows.sum(axis=0, keepdims=True) / (max(len(rows), 1) if own == "mean" else 1)
             bags.append(rows)
         results.append(np.concatenate(bags))
     return np.concatenate(results, axis=0 if mode == "none" else 1)

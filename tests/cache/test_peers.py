@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
+from numbakern.runtime import lang as nl
 from tests.cache.fbgemm_module import fbgemm_module
 from tests.cache.hard_rows import assert_within_half_a_step, hard_rows
 from tests.cache.reference import ROW_TYPES
@@ -25,6 +26,32 @@ def test_torch_s_prepacked_bags(device, row_type, name, tolerance):
     found = nk.EmbeddingCache([table], device=device.name).lookup([8999, 3, 4], [0, 2, 3])
     expected = op("rowwise_offsets")(packed, torch.tensor([8999, 3, 4]), torch.tensor([0, 2]))
     np.testing.assert_allclose(device.numpy(found), expected, atol=2 * tolerance + 1e-6)
+
+
+@pytest.mark.parametrize("dim", [1, 6, 23, 24, 128])  # the scale lies at every alignment
+def test_torch_s_8_bit_rows_are_served_exactly_and_in_place(device, dim):
+    ops, generator = torch.ops.quantized, torch.Generator().manual_seed(0)
+    packed = ops.embedding_bag_byte_prepack(torch.randn(300, dim, generator=generator) + 1)
+    table = nk.EmbeddingTable.from_torch_prepacked(packed, "int8_f32")
+    assert table.data.ctypes.data == packed.data_ptr() and table.dim == dim
+    cache, indices = nk.EmbeddingCache([table], device=device.name), torch.arange(300)
+    rows = ops.embedding_bag_byte_rowwise_offsets(packed, indices, indices).numpy()
+    np.testing.assert_array_equal(table.to_float(), rows)
+    rounding = 0 if nl.FUSES else 1e-6
+    found = cache.lookup(range(300), [0, 300], mode="none")
+    np.testing.assert_allclose(device.numpy(found), rows, rtol=0, atol=rounding)
+    sums = ops.embedding_bag_byte_rowwise_offsets(packed, indices, torch.tensor([0, 70]))
+    found = cache.lookup(range(300), [0, 70, 300])
+    is_in_order = device.name == "cpu" and nl.FUSES
+    np.testing.assert_allclose(device.numpy(found), sums, rtol=0 if is_in_order else 1e-5)
+
+
+def test_fp8_rows_are_those_that_fbgemm_writes():
+    pytest.importorskip("fbgemm_gpu")
+    values = torch.tensor(hard_rows()).float().clamp(-480, 480)
+    expected = torch.ops.fbgemm.FloatToHFP8Quantized(values, 4, 7, 480.0)
+    table = nk.EmbeddingTable.from_float(values, "fp8", row_alignment=1)
+    np.testing.assert_array_equal(table.data, expected)
 
 
 def test_torch_s_small_and_offset_8_bit_rows_are_within_half_a_step():
@@ -54,10 +81,10 @@ def test_torch_s_narrow_rows_are_exact_whatever_their_values(bits):
 @pytest.mark.parametrize(("mode", "is_weighted"), [("sum", False), ("sum", True), ("mean", False)])
 def test_pooling_matches_fbgemm_s_cpu_module(device, mode, is_weighted):
     pytest.importorskip("fbgemm_gpu")
-    rng, features = np.random.default_rng(0), [0, 1, 2, 2, 3, 4]
+    rng, features = np.random.default_rng(0), [0, 1, 2, 2, 3, 4, 5]
     tables = [
         nk.EmbeddingTable.from_float(rng.standard_normal((500, 16 + 8 * number)), row_type)
-        for number, row_type in enumerate(ROW_TYPES)
+        for number, row_type in enumerate(ROW_TYPES[:-1])  # the last is torch's
     ]
     offsets = np.append(0, rng.integers(0, 30, len(features) * 20).cumsum())
     indices = rng.integers(0, 500, offsets[-1])

@@ -72,6 +72,40 @@ def test_any_mix_of_tables_matches_plain_pooling(
         np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=tolerance)
 
 
+@pytest.mark.parametrize("features", [2, 70, 300])  # in one word, in one launch, and in two
+def test_each_feature_has_its_own_mode(device, features):
+    rng, cache = np.random.default_rng(0), tens(device, dim=2, feature_table_map=[0] * features)
+    values = [np.float32([[1, 1], [10, 10], [100, 100]])] * features
+    mixed = ["mean", "sum", *rng.choice(["sum", "mean"], features - 2).tolist()]
+    for modes in (mixed, tuple(mixed[::-1]), ["mean"] * features):
+        for batch in (1, 2, 3, 1):  # the later calls take a plan
+            indices, offsets = random_bags(rng, [3] * features, batch, 5)
+            found = cache.lookup(device.array(indices), device.array(offsets), mode=modes)
+            expected = reference.pool(values, indices, offsets, modes)
+            np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "error", "message"),
+    [
+        (["sum"], ValueError, "mode has 1 entries; expected one for each of 2 features"),
+        (["sum", "none"], ValueError, "an entry of mode is 'none'; expected 'sum' or 'mean'"),
+        (["sum", 1], TypeError, "an entry of mode is 1"),
+    ],
+)
+def test_a_bad_list_of_modes_is_refused(device, mode, error, message):
+    with pytest.raises(error, match=message):
+        tens(device, feature_table_map=[0, 0]).lookup([0], [0, 1, 1], mode=mode)
+
+
+@pytest.mark.parametrize("dim", [1, 32])
+def test_every_fp8_code(device, dim):
+    table = nk.EmbeddingTable(np.arange(256, dtype=np.uint8).reshape(-1, dim), "fp8", dim)
+    cache = nk.EmbeddingCache([table], device=device.name)
+    found = cache.lookup(range(table.rows), [0, table.rows], mode="none")
+    assert found.tolist() == table.to_float().tolist() == reference.decode(table).tolist()
+
+
 @pytest.mark.parametrize("row_type", ROW_TYPES)
 def test_a_skipped_index_adds_nothing_whatever_its_weight(device, row_type):
     weights = [np.nan, 2, np.inf]

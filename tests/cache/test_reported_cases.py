@@ -38,8 +38,8 @@ def test_empty_bags_and_batches(device):
 @pytest.mark.parametrize("row_type", ROW_TYPES)
 def test_a_pruned_index_adds_nothing_but_counts_in_a_mean(device, row_type):
     cache = tens(device, row_type)
-    assert cache.lookup([1, -1, 2, 0], [0, 3, 4]).tolist() == [[110] * 4, [1] * 4]
-    assert cache.lookup([1, -1, 2], [0, 3], mode="mean").tolist() == [pytest.approx([110 / 3] * 4)]
+    assert cache.lookup([1, -1, 0, 0], [0, 3, 4]).tolist() == [[11] * 4, [1] * 4]
+    assert cache.lookup([1, -1, 0], [0, 3], mode="mean").tolist() == [pytest.approx([11 / 3] * 4)]
     assert cache.lookup([1, -1], [0, 2], mode="none").tolist() == [[10] * 4, [0] * 4]
 
 

@@ -38,7 +38,15 @@ def test_known_encodings(row_type, values, row):
 
 @pytest.mark.parametrize(
     ("row_type", "steps"),
-    [("fp32", 2**24), ("fp16", 2**10), ("int8", 255), ("int4", 15), ("int2", 3)],
+    [
+        ("fp32", 2**24),
+        ("fp16", 2**10),
+        ("int8", 255),
+        ("int4", 15),
+        ("int2", 3),
+        ("fp8", 32),
+        ("int8_f32", 255),
+    ],
 )
 @pytest.mark.parametrize("dim", [1, 7, 128])
 def test_a_round_trip_is_within_half_a_step(device, row_type, steps, dim):
@@ -91,8 +99,8 @@ def test_int8_rows_of_small_values_keep_their_precision():
 @pytest.mark.parametrize("row_type", reference.ROW_TYPES)
 @pytest.mark.parametrize("value", [1e39, -1e39, 1e308])
 def test_float64_beyond_a_type_is_refused(row_type, value):
-    limit = "float32" if row_type == "fp32" else "float16"
-    with pytest.raises(ValueError, match=f"{row_type} cannot hold in row 1.*{limit}'s range"):
+    limit = "480" if row_type == "fp8" else "float32's" if "32" in row_type else "float16's"
+    with pytest.raises(ValueError, match=f"{row_type} cannot hold in row 1.*{limit}"):
         nk.EmbeddingTable.from_float(np.array([[0, 1], [value, 1]]), row_type)
 
 
@@ -104,11 +112,66 @@ def test_float_rows_round_once_and_keep_special_values(row_type, dtype):
 
 
 @pytest.mark.parametrize(
-    ("row_type", "value"), [("int8", np.nan), ("int4", np.inf), ("int8", -1e6), ("fp16", 1e6)]
+    ("row_type", "value"),
+    [
+        ("int8", np.nan),
+        ("int4", np.inf),
+        ("int8", -1e6),
+        ("fp16", 1e6),
+        ("fp8", 496),
+        ("fp8", np.nan),
+        ("fp8", -np.inf),
+        ("int8_f32", np.nan),
+        ("int8_f32", -np.inf),
+    ],
 )
-def test_values_that_a_type_cannot_hold_are_refused(row_type, value):
-    with pytest.raises(ValueError, match="in row 1"):
-        nk.EmbeddingTable.from_float(np.float32([[0, 1], [value, 1]]), row_type)
+@pytest.mark.parametrize("column", [0, 5, 33])  # in a vector, and after the last
+def test_values_that_a_type_cannot_hold_are_refused(row_type, value, column):
+    values = np.ones((3000, 35), np.float32)
+    values[[1001, 2999], column] = value
+    with pytest.raises(ValueError, match="in row 1001;"):
+        nk.EmbeddingTable.from_float(values, row_type)
+
+
+def test_known_fp8_values():
+    data = np.frombuffer(bytes.fromhex("38 c0 01 7f"), np.uint8)[None]
+    assert nk.EmbeddingTable(data, "fp8", 4).to_float().tolist() == [[1, -2, 2**-9, 480]]
+
+
+def test_fp8_rounds_to_the_nearest_and_ties_to_even():
+    codes = np.arange(256, dtype=np.uint8).reshape(2, 128)
+    values = reference.decode(nk.EmbeddingTable(codes, "fp8", 128))
+    below, middles = codes[:, :-1], (values[:, :-1] + values[:, 1:]) / 2
+    for source, expected in (
+        (values, codes),
+        (middles * (1 - 1e-12), below),
+        (middles, below + below % 2),
+        (middles * (1 + 1e-12), below + 1),
+    ):
+        table = nk.EmbeddingTable.from_float(source, "fp8", row_alignment=1)
+        np.testing.assert_array_equal(table.data, expected)
+
+
+@pytest.mark.parametrize("row_type", [*INTEGER_TYPES, "int8_f32"])
+def test_float32_gets_the_codes_that_float64_does(row_type):
+    """Many of these values are midway between two codes, or within a rounding of it."""
+    rng, top = np.random.default_rng(0), 2 ** int(row_type[3]) - 1
+    steps = rng.integers(0, top, (4000, 50)) + 0.5 + rng.choice([0, 1e-5, -1e-5, 0.3], (4000, 50))
+    steps[:, :2] = 0, top
+    values = np.float32(steps * np.float16(rng.uniform(0, 0.1, (4000, 1))) - 1)
+    narrow, wide = (nk.EmbeddingTable.from_float(values.astype(t), row_type) for t in "fd")
+    np.testing.assert_array_equal(narrow.data, wide.data)
+
+
+@pytest.mark.parametrize("magnitude", [1e-42, 1e-20, 1, 1e33])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_int8_f32_rows_are_within_half_a_step(magnitude, dtype):
+    values = (hard_rows() * magnitude).astype(dtype)
+    table = nk.EmbeddingTable.from_float(values, "int8_f32", row_alignment=1)
+    steps = table.data[:, -8:-4].copy().view(np.float32).astype(float)
+    rounding = np.spacing(np.abs(values).max(axis=1, keepdims=True).astype(np.float32))
+    assert (np.abs(reference.decode(table) - values) <= steps * 0.500001).all()
+    assert (steps <= np.ptp(values, axis=1, keepdims=True) / 255 + 2 * rounding).all()
 
 
 @pytest.mark.parametrize(
@@ -117,7 +180,7 @@ def test_values_that_a_type_cannot_hold_are_refused(row_type, value):
         (np.zeros((2, 7), np.uint8), "int8", 4, ValueError, "7 bytes; expected at least 8"),
         (np.zeros((2, 8), np.int8), "int8", 4, TypeError, "dtype int8"),
         (np.zeros(8, np.uint8), "int8", 4, ValueError, "2-D"),
-        (np.zeros((2, 8), np.uint8), "fp8", 4, ValueError, "row_type is 'fp8'"),
+        (np.zeros((2, 8), np.uint8), "fp4", 4, ValueError, "row_type is 'fp4'"),
         (np.zeros((2, 8), np.uint8), "int8", 0, ValueError, "dim is 0"),
     ],
 )

@@ -16,7 +16,7 @@ from numbakern.runtime.lang import Pointer, i32, i64, u8, u32, u64
 #: Places in `uvm_cache_stats`.
 CALLS, REQUESTED, DISTINCT, DISTINCT_MISSING, LEFT_OUT, NOT_FOUND, STATS = range(7)
 #: In `weights_tys`, the codes up to INT2 have 32, 16, 8, 4 and 2 bits.
-_INT8, _INT2 = 2, 4
+_INT8, _INT2, _FP8 = 2, 4, 6
 _WIDEST_BITS, _MOST_VALUES_PER_BYTE = 32, 4
 #: Of int64 tags or stamps, in a cache line of the CPU.
 TAGS_PER_LINE = nl.CACHE_LINE // 8
@@ -128,9 +128,10 @@ def row_of(backing: Backing, slots: Slots, key: i64) -> tuple[i64, i64]:
     code = i64(backing.types[feature])
     if not (0 <= first_key <= key and 0 <= start <= backing.size):
         return 0, 0
-    if code > _INT2 or not 0 < dim <= _MOST_VALUES_PER_BYTE * slots.size:
+    if (code > _INT2 and code != _FP8) or not 0 < dim <= _MOST_VALUES_PER_BYTE * slots.size:
         return 0, 0
     size = (dim * (_WIDEST_BITS >> code) + 7 >> 3) + (HEADER_BYTES if code >= _INT8 else 0)
+    size = dim if code == _FP8 else size
     stride = (size + backing.alignment - 1) // backing.alignment * backing.alignment
     if stride > slots.size or key - first_key >= (backing.size - start) // stride:
         return 0, 0

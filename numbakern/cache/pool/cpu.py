@@ -6,11 +6,24 @@ from typing import Any, NamedTuple
 from numbakern.cache import requests
 from numbakern.cache.pool import Pooling, describe_bag
 from numbakern.cache.requests import Request
-from numbakern.cache.row_types import HEADER_BYTES
+from numbakern.cache.row_types import (
+    BITS,
+    FP8,
+    FP8_MASK,
+    FP8_SCALE,
+    FP8_SHIFT,
+    FP16,
+    FP32,
+    HEADER_BYTES,
+    INT2,
+    INT4,
+    INT8,
+    INT8_F32,
+)
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
-from numbakern.runtime.lang import Pointer, f32, i64, u8, u16, u32
+from numbakern.runtime.lang import Pointer, f32, i8, i64, u8, u16, u32
 
 #: Columns that are summed in one go. Wider rows take several.
 _TILE_COLUMNS = 1024
@@ -31,6 +44,7 @@ _TILE_ROWS = 32
 _REGISTERS = 8
 #: A row takes this long, and a nanosecond more for so many columns.
 _ROW_NANOSECONDS, _COLUMNS_PER_NANOSECOND = 10, 8
+_BITS = tuple(BITS.values())
 _sums, _held_sums = nl.local_array(f32, _TILE_COLUMNS), nl.local_array(nl.FloatVec, _REGISTERS)
 
 
@@ -39,50 +53,71 @@ class _Tile(NamedTuple):
     later_addresses: Pointer[i64]
     weights: Pointer[f32]  # or null
     size: i64
+    dim: i64
 
 
-def _make_float_decoder(stored: Any, widen: Callable[..., Any]) -> tuple[Any, Any, Any]:
-    """Make ``header(row)``, which gives a scale and a bias, and ``vector(row, column)`` and
-    ``scalar(row, column)``, which give the values that those apply to.
+def _make_decoder(row_type: int) -> tuple[Any, Any, Any]:
+    """Make ``scale_and_bias(row, dim)``, and ``vector(row, column)`` and ``scalar(row, column)``,
+    which give the values that those apply to.
     """
-    Stored = nl.Vec(stored)
-    return (
-        nl.device_function(lambda row: (f32(1), f32(0))),
-        nl.device_function(
-            lambda row, column: widen(
-                nl.resize(u32, nl.load(Stored, nl.cast(row, stored) + column))
-            )
+    bits, header = _BITS[row_type], _header_bytes(row_type)
+    load_codes, Trailer = nl.unpack_bits(min(bits, 8)), nl.Vec(f32, 1)
+    Words, Halves, Bytes = nl.Vec(u32), nl.Vec(u16), nl.Vec(i8)
+
+    @nl.device_function
+    def scale_and_bias(row: Pointer[u8], dim: i64) -> tuple[f32, f32]:
+        if header:
+            return nl.halves_to_floats(nl.cast(row, u32)[0])
+        if row_type == INT8_F32:
+            scale, bias = nl.load(Trailer, row + dim), nl.load(Trailer, row + (dim + 4))
+            return nl.reduce_add(scale), nl.reduce_add(bias)
+        return f32(FP8_SCALE if row_type == FP8 else 1), f32(0)
+
+    def fp8_vector(row: Pointer[u8], column: i64) -> Any:
+        halves = nl.resize(u16, nl.load(Bytes, row + column)) << FP8_SHIFT & FP8_MASK
+        return nl.half_to_float(nl.resize(u32, halves))
+
+    readers = {
+        FP32: (
+            lambda row, column: nl.word_to_float(nl.load(Words, row + 4 * column)),
+            lambda row, column: nl.word_to_float(nl.cast(row, u32)[column]),
         ),
-        nl.device_function(lambda row, column: widen(nl.cast(row, stored)[column])),
+        FP16: (
+            lambda row, column: nl.half_to_float(nl.resize(u32, nl.load(Halves, row + 2 * column))),
+            lambda row, column: nl.half_to_float(nl.cast(row, u16)[column]),
+        ),
+        FP8: (
+            fp8_vector,
+            lambda row, column: nl.half_to_float(nl.cast(row, i8)[column] << FP8_SHIFT & FP8_MASK),
+        ),
+    }
+    code_readers = (
+        lambda row, column: nl.to_float(load_codes(row + (header + (column * bits >> 3)))),
+        lambda row, column: nl.to_float(
+            row[header + (column * bits >> 3)] >> (column * bits & 7) & (1 << bits) - 1
+        ),
     )
+    vector, scalar = map(nl.device_function, readers.get(row_type, code_readers))
+    return scale_and_bias, vector, scalar
 
 
-def _make_integer_decoder(bits: int) -> tuple[Any, Any, Any]:
-    """`_make_float_decoder`, for rows of codes."""
-    load_codes, mask = nl.unpack_bits(bits), 2**bits - 1
-
-    @nl.device_function
-    def vector(row: Pointer[u8], column: i64) -> Any:
-        return nl.to_float(load_codes(row + (HEADER_BYTES + (column * bits >> 3))))
-
-    @nl.device_function
-    def scalar(row: Pointer[u8], column: i64) -> f32:
-        return nl.to_float(row[HEADER_BYTES + (column * bits >> 3)] >> (column * bits & 7) & mask)
-
-    return nl.device_function(lambda row: nl.halves_to_floats(nl.cast(row, u32)[0])), vector, scalar
+def _header_bytes(row_type: int) -> int:
+    return HEADER_BYTES if row_type in (INT8, INT4, INT2) else 0
 
 
-def _make_add_tile(bits: int, header: Any, vector: Any, scalar: Any) -> Callable[..., Any]:
+def _make_add_tile(row_type: int) -> Callable[..., Any]:
     """Make ``add_tile(tile, sums, start, width)``, for `width` columns from `start`."""
-    header_bytes = HEADER_BYTES if bits <= 8 else 0
+    bits, header_bytes = _BITS[row_type], _header_bytes(row_type)
+    scale_and_bias, vector, scalar = _make_decoder(row_type)
+    has_bias = row_type not in (FP32, FP16, FP8)
 
     @nl.device_function
     def factors(tile: _Tile, number: i64) -> tuple[f32, f32]:
-        scale, bias = header(nl.cast(tile.addresses[number], u8))
+        scale, bias = scale_and_bias(nl.cast(tile.addresses[number], u8), tile.dim)
         if not nl.address_of(tile.weights):
             return scale, bias
         weight = tile.weights[number]
-        return scale * weight, bias * weight if header_bytes else bias
+        return scale * weight, bias * weight if has_bias else bias
 
     @nl.device_function
     def add_vectors(tile: _Tile, sums: Pointer[f32], column: i64, vectors: i64) -> None:
@@ -99,9 +134,12 @@ def _make_add_tile(bits: int, header: Any, vector: Any, scalar: Any) -> Callable
                     nl.prefetch(later + -line * nl.CACHE_LINE)
             if tile.addresses[number]:
                 scale, bias = factors(tile, number)
-                row, biases = nl.cast(tile.addresses[number], u8), biases + bias
+                row = nl.cast(tile.addresses[number], u8)
+                biases += bias if header_bytes else f32(0)
                 for i in nl.unroll(_REGISTERS):
                     if i < vectors:
+                        if row_type == INT8_F32:  # in torch's order, to round as it does
+                            held[i] += bias
                         held[i] = nl.fma(vector(row, column + i * nl.LANES), scale, held[i])
         for i in nl.unroll(_REGISTERS):
             if i < vectors:
@@ -119,22 +157,22 @@ def _make_add_tile(bits: int, header: Any, vector: Any, scalar: Any) -> Callable
             if tile.addresses[number]:
                 scale, bias = factors(tile, number)
                 for at in nl.span(whole, width, 1):
-                    sums[at] += nl.fma(
-                        scalar(nl.cast(tile.addresses[number], u8), start + at), scale, bias
-                    )
+                    value = scalar(nl.cast(tile.addresses[number], u8), start + at)
+                    sums[at] = nl.fma(value, scale, sums[at] + bias)
 
     return add_tile
 
 
-_add_fp32 = _make_add_tile(32, *_make_float_decoder(u32, nl.word_to_float))
-_add_fp16 = _make_add_tile(16, *_make_float_decoder(u16, nl.half_to_float))
-_add_int8, _add_int4, _add_int2 = (
-    _make_add_tile(bits, *_make_integer_decoder(bits)) for bits in (8, 4, 2)
+_add_fp32, _add_fp16, _add_fp8, _add_int8, _add_int4, _add_int2, _add_int8_f32 = map(
+    _make_add_tile, (FP32, FP16, FP8, INT8, INT4, INT2, INT8_F32)
 )
 
 
 @nl.device_function
-def _tile_at(request: Request, pooling: Pooling, first: i64, end: i64, last_byte: i64) -> _Tile:
+def _tile_at(
+    request: Request, pooling: Pooling, first: i64, end: i64, feature: Pointer[i64]
+) -> _Tile:
+    last_byte = min(feature[requests.ROW_BYTES], _EARLY_BYTES) - 1
     size = min(end - first, _TILE_ROWS)
     later = request.addresses + min(first + _ROWS_AHEAD, request.positions - size)
     far = request.addresses + min(first + _PAGES_AHEAD, request.positions - size)
@@ -143,7 +181,7 @@ def _tile_at(request: Request, pooling: Pooling, first: i64, end: i64, last_byte
             nl.prefetch_far(nl.cast(far[number], u8) + at)
         nl.prefetch_far(nl.cast(far[number], u8) + last_byte)
     weights = pooling.weights + first if nl.address_of(pooling.weights) else pooling.weights
-    return _Tile(request.addresses + first, later, weights, size)
+    return _Tile(request.addresses + first, later, weights, size, feature[requests.DIM])
 
 
 @nl.device_function
@@ -167,21 +205,25 @@ def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bag
     sums = _sums()
     for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
         feature, first, end, start, factor = describe_bag(request, pooling, bag)
-        last_byte = min(feature[requests.ROW_BYTES], _EARLY_BYTES) - 1
+        row_type = feature[requests.ROW_TYPE]
         for column in nl.span(0, feature[requests.DIM], _TILE_COLUMNS):
             width = min(feature[requests.DIM] - column, _TILE_COLUMNS)
             for at in nl.span(0, width, nl.LANES):
                 nl.store(sums + at, nl.splat(nl.FloatVec, 0))
             for position in range(first, end, _TILE_ROWS):
-                tile = _tile_at(request, pooling, position, end, last_byte)
-                if feature[requests.BITS] == 8:
+                tile = _tile_at(request, pooling, position, end, feature)
+                if row_type == INT8:
                     _add_int8(tile, sums, column, width)
-                elif feature[requests.BITS] == 4:
+                elif row_type == INT4:
                     _add_int4(tile, sums, column, width)
-                elif feature[requests.BITS] == 2:
+                elif row_type == INT2:
                     _add_int2(tile, sums, column, width)
-                elif feature[requests.BITS] == 16:
+                elif row_type == FP16:
                     _add_fp16(tile, sums, column, width)
+                elif row_type == FP8:
+                    _add_fp8(tile, sums, column, width)
+                elif row_type == INT8_F32:
+                    _add_int8_f32(tile, sums, column, width)
                 else:
                     _add_fp32(tile, sums, column, width)
             _write(pooling, start + column, sums, width, factor)

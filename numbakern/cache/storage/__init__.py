@@ -80,7 +80,7 @@ class Storage:
                 placement.stride,
             )
             feature[requests.ROW_BYTES] = placement.row_bytes
-            feature[requests.BITS] = row_types.BITS[table.row_type]
+            feature[requests.ROW_TYPE] = row_types.NAMES.index(table.row_type)
             feature[requests.COLUMN] = column
             column += table.dim
         return features

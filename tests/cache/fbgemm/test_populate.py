@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from tests.cache.fbgemm_model import State, set_of
+from tests.cache.fbgemm_model import TYPE_BITS, State, set_of
 from tests.devices import spaced
 
 pytestmark = pytest.mark.kernels
@@ -43,7 +43,11 @@ def test_the_states_that_fbgemm_recorded(device, policy):
 @policies
 @given(
     shapes=st.lists(
-        st.tuples(st.sampled_from([1, 90, 3000]), st.sampled_from([1, 12, 50]), st.integers(0, 4)),
+        st.tuples(
+            st.sampled_from([1, 90, 3000]),
+            st.sampled_from([1, 12, 50]),
+            st.sampled_from(list(TYPE_BITS)),
+        ),
         min_size=1,
         max_size=3,
     ),
