@@ -1,14 +1,17 @@
 """The memory limit: kernels that read an array and do nothing else."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.plans import planned
 from numbakern.runtime.lang import Pointer, i64, u8, u32
 
 _TASK_BYTES, _STREAMS, _AHEAD = 256 << 10, 4, 512
+_BYTES_PER_NANOSECOND = 16
 _THREADS, _LOADS = 256, 4
 _BLOCK_BYTES = 16 * _THREADS * _LOADS
 _Line = nl.Vec(u32, nl.CACHE_LINE // 4)
@@ -39,15 +42,18 @@ def read_on_gpu(data: Pointer[u8], size: i64, sink: Pointer[u32]) -> None:
         sink[0] = 1
 
 
+@planned
+def _read(array: Any, sink: Any) -> None:
+    with context_of("array", array) as context:
+        data = context.view("array", array)
+        size, arguments = data.nbytes, (data, data.nbytes, context.view("sink", sink))
+        if context.is_gpu:
+            context.launch(read_on_gpu, nl.ceil_div(size, _BLOCK_BYTES), *arguments)
+        else:
+            tasks = nl.ceil_div(size, _TASK_BYTES)
+            context.launch(read_on_cpu, tasks, size // _BYTES_PER_NANOSECOND, *arguments)
+
+
 def reader(array: Any) -> Callable[[], None]:
     """A call that reads a dense `array`, whose size is a multiple of 16 bytes."""
-    size, sink = array.nbytes, array.reshape(-1)[:16].copy()
-
-    def read() -> None:
-        with context_of("array", array) as context:
-            if context.is_gpu:
-                context.launch(read_on_gpu, -(-size // _BLOCK_BYTES), array, size, sink)
-            else:
-                context.launch(read_on_cpu, -(-size // _TASK_BYTES), size / 16, array, size, sink)
-
-    return read
+    return functools.partial(_read, array, array.reshape(-1)[:16].copy())
