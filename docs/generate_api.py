@@ -46,11 +46,11 @@ def _description(value: Any) -> str:
 
 def _entry(name: str, value: Any, depth: int) -> Iterator[str]:
     yield f"{'#' * depth} {name}"
-    is_class = isinstance(value, type)
-    if callable(value) and not (is_class and issubclass(value, Exception)):
+    if callable(value) and not (isinstance(value, type) and issubclass(value, Exception)):
         yield _signature(name, value)
     yield _description(value)
-    for member in vars(value) if is_class else ():
+    ours = [base for base in getattr(value, "__mro__", ()) if "numbakern" in base.__module__]
+    for member in dict.fromkeys(member for base in ours for member in vars(base)):
         if not member.startswith("_") and member not in getattr(value, "_fields", ()):
             yield from _entry(f"{name}.{member}", getattr(value, member), depth + 1)
 

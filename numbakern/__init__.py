@@ -8,8 +8,15 @@ from numbakern.runtime.jit import disk_cache as _  # noqa: F401  # isort: skip
 
 from numbakern import cache, sampling
 from numbakern.cache import EmbeddingCache, EmbeddingTable
+from numbakern.cache.files import load_tables, save_tables
 from numbakern.gguf import load_gguf
-from numbakern.linear import QuantizedMatrix, dequantize, quantize, quantized_linear
+from numbakern.linear import (
+    QuantizedExperts,
+    QuantizedMatrix,
+    dequantize,
+    quantize,
+    quantized_linear,
+)
 from numbakern.runtime.host.cpu.threads import get_num_threads, set_num_threads
 from numbakern.runtime.requirements import CudaUnavailableError
 from numbakern.sampling import sample
@@ -20,15 +27,18 @@ __all__ = [
     "CudaUnavailableError",
     "EmbeddingCache",
     "EmbeddingTable",
+    "QuantizedExperts",
     "QuantizedMatrix",
     "__version__",
     "cache",
     "dequantize",
     "get_num_threads",
     "load_gguf",
+    "load_tables",
     "quantize",
     "quantized_linear",
     "sample",
     "sampling",
+    "save_tables",
     "set_num_threads",
 ]

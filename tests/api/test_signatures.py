@@ -17,7 +17,8 @@ def describe(name, value):
         signature = inspect.signature(value)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         yield f"{name}{inspect.Signature(bare)}"
-        for member in sorted(vars(value)) if isinstance(value, type) else ():
+        ours = [base for base in getattr(value, "__mro__", ()) if "numbakern" in base.__module__]
+        for member in sorted({member for base in ours for member in vars(base)}):
             if not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(value, member))
     else:
@@ -41,4 +42,5 @@ def test_the_public_interface_is_the_recorded_one():
 
 def test_every_function_of_arrays_is_in_the_shared_tests():
     names = {name for name in nk.__all__ if inspect.isfunction(getattr(nk, name))}
-    assert names - set(NAMES) == {"load_gguf", "get_num_threads", "set_num_threads"}
+    of_files = {name for name in names if name.startswith(("load_", "save_"))}
+    assert names - set(NAMES) - of_files == {"get_num_threads", "set_num_threads"}
