@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache import metadata
+from numbakern.cache import metadata, pipeline, row_lists
 from numbakern.cache.backends import BACKENDS
-from numbakern.cache.misses import Scratch, scratch_bytes
 from numbakern.cache.pool import (
     BY_FEATURE,
     UNPOOLED,
@@ -21,8 +19,7 @@ from numbakern.cache.pool import (
     means_bytes,
     parse_mode,
 )
-from numbakern.cache.requests import LookupArgs, Request, batch_of
-from numbakern.cache.storage import Storage
+from numbakern.cache.requests import batch_of
 from numbakern.cache.storage.geometry import check_list, make_geometry
 from numbakern.cache.storage.updates import new_storage, write_through
 from numbakern.cache.table import EmbeddingTable, is_writable
@@ -76,6 +73,8 @@ class EmbeddingCache:
         feature_table_map: The table that each feature reads. By default, feature i reads table i.
         on_bad_input: "raise" raises `IndexError` for an index and `ValueError` for offsets, and on
             a GPU waits for the check. "skip" never waits: it skips or clamps them, and counts them.
+        index_remapping: For each table, None or an array that gives each index its row, or -1 if
+            that was pruned. Only `lookup` and `prefetch` use it: other methods name stored rows.
 
     Example:
         >>> table = EmbeddingTable.from_float(np.float32([[1], [10], [100]]), "fp32")
@@ -94,6 +93,7 @@ class EmbeddingCache:
         placement: str | Sequence[str] = "cache",
         feature_table_map: Sequence[int] | None = None,
         on_bad_input: str = "raise",
+        index_remapping: Sequence[Array | None] | None = None,
     ) -> None:
         self._tables = tuple(check_list("tables", tables, "EmbeddingTable"))
         for table in self._tables:
@@ -106,9 +106,10 @@ class EmbeddingCache:
         self._raises = check_choice("on_bad_input", on_bad_input, ("raise", "skip")) == "raise"
         dims = [self._tables[number].dim for number in self._geometry.feature_tables]
         self._dims, self._columns, self._features = sorted(set(dims)), sum(dims), len(dims)
+        remappings = row_lists.read_remappings(index_remapping, self._tables)
         with context_on(device) as context:
             self._device = context.device
-            self._storage = new_storage(context, self._geometry, self._tables)
+            self._storage = new_storage(context, self._geometry, self._tables, remappings)
         self._options: dict[str, Any] = {
             "device": self._device,
             "policy": policy,
@@ -117,6 +118,7 @@ class EmbeddingCache:
             "placement": ["device" if key < 0 else "cache" for key in self._geometry.first_keys],
             "feature_table_map": self._geometry.feature_tables,
             "on_bad_input": on_bad_input,
+            "index_remapping": remappings,
         }
         self._plans = new_plans()
 
@@ -135,6 +137,7 @@ class EmbeddingCache:
         placement: str | Sequence[str] = "cache",
         feature_table_map: Sequence[int] | None = None,
         on_bad_input: str = "raise",
+        index_remapping: Sequence[Array | None] | None = None,
     ) -> int:
         """The `nbytes` of a cache of tables with these ``(rows, dim, row_type)``, on any device."""
         return make_geometry(
@@ -143,7 +146,7 @@ class EmbeddingCache:
 
     @property
     def nbytes(self) -> int:
-        """The size of the cache's rows and their metadata, without the "device" tables."""
+        """The size of the cache's rows and their metadata, without "device" tables or maps."""
         return self._geometry.nbytes
 
     @property
@@ -182,25 +185,40 @@ class EmbeddingCache:
             output = Output(
                 context, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
             )
-            with context.holding(self._storage.lock), self._storage.serialized(context):
-                request, spare, _staged = _probe_and_populate(
-                    context, self._storage, indices, offsets, batch, True, self._raises
-                )
+            storage, backend = self._storage, BACKENDS[context]
+            args, spare = pipeline.begin(
+                context,
+                storage,
+                storage.features,
+                indices,
+                offsets,
+                batch,
+                means_bytes(self._features),
+            )
+            with context.holding(storage.lock), storage.serialized(context):
+                if self._raises:
+                    pipeline.refuse_bad_input(context, storage, args, indices, offsets)
+                counted = args._replace(updates_stats=1)
+                _staged = pipeline.probe_and_populate(context, storage, counted, self._raises)
                 if bags:
                     factors = nl.ABSENT if weights is None or code == UNPOOLED else weights
                     pooling = Pooling(factors, nl.floats(output.target), shape[1], code, spare)
                     if code == BY_FEATURE:
                         launch_store_means(context, spare, means, self._features)
-                    BACKENDS[context].launch_pool(context, request, pooling, bags, self._dims[-1])
+                    backend.launch_pool(context, args.request, pooling, bags, self._dims[-1])
             return output.deliver()
 
     @planned_for("self")
     def prefetch(self, indices: Array, offsets: Array) -> None:
         """Fetch the rows of a later `lookup`. In the statistics, only `rows_fetched` counts."""
         with self._context(indices, offsets) as context:
-            bags = self._read_bags(context, indices, offsets)
-            with context.holding(self._storage.lock), self._storage.serialized(context):
-                _staged = _probe_and_populate(context, self._storage, *bags, False, self._raises)
+            indices, offsets, batch = self._read_bags(context, indices, offsets)
+            storage = self._storage
+            args, _ = pipeline.begin(context, storage, storage.features, indices, offsets, batch)
+            with context.holding(storage.lock), storage.serialized(context):
+                if self._raises:
+                    pipeline.refuse_bad_input(context, storage, args, indices, offsets)
+                _staged = pipeline.probe_and_populate(context, storage, args, self._raises)
 
     def update(self, table_number: int, rows: Array, values: Array) -> None:
         """Set these rows of a table to the floats `values`, ``[len(rows), dim]``.
@@ -214,18 +232,58 @@ class EmbeddingCache:
             raise ValueError(f"table {number} is read-only; expected writable data")
         with self._context(rows, values) as context:
             _refuse_capture(context, "update is called", "it before or after")
-        rows, values = to_host("rows", rows, INTEGERS), to_host("values", values, FLOATS)
-        check_ndim("rows", rows, 1)
+        rows = row_lists.read_rows("rows", rows, number, table)
+        values = to_host("values", values, FLOATS)
         check_shape("values", values, (len(rows), table.dim))
-        if (is_bad := (rows < 0) | (rows >= table.rows)).any():
-            raise IndexError(
-                f"rows[{is_bad.argmax()}] is {rows[is_bad.argmax()]}; expected a row of "
-                f"table {number}, which has {table.rows}"
-            )
         values = values.astype(FLOAT64) if values.dtype.kind == "i" else values
         data = EmbeddingTable.from_float(values, table.row_type, row_alignment=1).data
-        distinct, last = np.unique(rows[::-1].astype(INT64), return_index=True)
+        distinct, last = np.unique(rows[::-1], return_index=True)
         write_through(table, distinct, data[::-1][last])
+
+    def invalidate(self, table_number: int, rows: Array) -> None:
+        """Take note that these rows of `table.data` were changed, as by another process.
+
+        Every cache of that table serves the new rows from now on. On a GPU, this waits for earlier
+        calls.
+        """
+        number = check_integer("table_number", table_number, 0, len(self._tables) - 1)
+        with self._context(rows, None) as context:
+            _refuse_capture(context, "invalidate is called", "it before or after")
+        table = self._tables[number]
+        write_through(table, np.unique(row_lists.read_rows("rows", rows, number, table)), None)
+
+    def hot_rows(self) -> list[np.ndarray]:
+        """For each table, the rows that the cache holds, as int64 in host memory.
+
+        The most recent come first, or under "lfu" the most used. On a GPU, this waits for earlier
+        calls.
+        """
+        storage = self._storage
+        with context_on(self._device) as context, storage.lock, storage.serialized(context):
+            _refuse_capture(context, "hot_rows is called", "it before or after")
+            arrays = storage.download_metadata(context)
+            now = context.download(storage.counters).item(metadata.CLOCK)
+        return row_lists.cached_rows(self._geometry, self._tables, arrays, now)
+
+    def warm(self, rows: Sequence[Array | None]) -> None:
+        """Fetch rows such as `hot_rows` gives: an array, or None, for each table.
+
+        If not all fit, those early in the arrays are preferred. In the statistics, only
+        `rows_fetched` counts.
+        """
+        storage = self._storage
+        with context_on(self._device) as context:
+            _refuse_capture(context, "warm is called", "it before or after")
+        lists = row_lists.read_rows_by_table("rows", rows, self._tables)
+        wanted = [np.empty(0, INT64) if some is None else some for some in lists]
+        for request in row_lists.warming_requests(wanted):
+            with context_on(self._device) as context:
+                indices, offsets = map(context.upload, request)
+                args, _ = pipeline.begin(
+                    context, storage, storage.table_features, indices, offsets, 1
+                )
+                with storage.lock, storage.serialized(context):
+                    _staged = pipeline.probe_and_populate(context, storage, args, is_checked=False)
 
     def stats(self) -> CacheStats:
         """The counts so far. On a GPU, this waits for earlier calls."""
@@ -268,61 +326,3 @@ class EmbeddingCache:
 def _refuse_capture(context: Context, what: str, expected: str) -> None:
     if context.is_capturing:
         raise ValueError(f"{what} during graph capture; expected {expected}")
-
-
-def _probe_and_populate(
-    context: Context,
-    storage: Storage,
-    indices: Buffer,
-    offsets: Buffer,
-    batch: int,
-    updates_stats: bool,
-    raises: bool,
-) -> tuple[Request, int, Any]:
-    """Give each index its row's address, inside `storage.serialized`.
-
-    The second result keeps staged rows alive. With `raises`, bad input is refused before any row or
-    statistic changes.
-    """
-    count, backend, staged = indices.size, BACKENDS[context], None
-    capacity = count if storage.geometry.sets else 0
-    spare, starts, addresses, memory = context.scratch(
-        means_bytes(storage.features.shape[0]),
-        INT64.itemsize * offsets.size,
-        INT64.itemsize * count,
-        scratch_bytes(capacity),
-    )
-    features, scratch = storage.features, Scratch(memory, capacity)
-    sizes = count, features.shape[0], batch
-    request = Request(features.address, nl.integers(indices), starts, addresses, *sizes)
-    args = LookupArgs(storage.state, request, nl.integers(offsets), scratch, updates_stats)
-    backend.launch_begin(context, args._replace(updates_stats=0) if raises else args)
-    if raises:
-        backend.launch_check(context, args)
-        counters = context.download(storage.counters)
-        context.call(_raise_if_bad, counters, storage, indices.array, offsets.array, batch)
-    backend.launch_probe(context, args)
-    if storage.staged and capacity:
-        staged = backend.stage_rows(context, args.state, args.scratch, storage.staged)
-    backend.launch_populate(context, args)
-    return request, spare, staged
-
-
-def _raise_if_bad(
-    counters: np.ndarray, storage: Storage, indices: Array, offsets: Array, batch: int
-) -> None:
-    bad_offset = counters.item(metadata.FIRST_BAD_OFFSET)
-    bad_index = counters.item(metadata.FIRST_BAD_INDEX)
-    if bad_offset == bad_index == metadata.NOWHERE:
-        return
-    indices, offsets = to_host("indices", indices, INTEGERS), to_host("offsets", offsets, INTEGERS)
-    if bad_offset != metadata.NOWHERE:
-        raise ValueError(
-            f"offsets[{bad_offset}] is {offsets[bad_offset]}; expected offsets that "
-            f"start at 0, never decrease and end at len(indices), which is {indices.size}"
-        )
-    number = storage.geometry.feature_tables[bisect.bisect_right(offsets[:-1:batch], bad_index) - 1]
-    raise IndexError(
-        f"indices[{bad_index}] is {indices[bad_index]}; expected -1 or a row of "
-        f"table {number}, which has {storage.tables[number].rows}"
-    )

@@ -9,4 +9,4 @@ from numbakern.cache.fbgemm.cpu import (
 )
 from numbakern.cache.pool.cpu import launch_pool
 from numbakern.cache.populate.cpu import launch_populate
-from numbakern.cache.probe.cpu import launch_begin, launch_check, launch_probe
+from numbakern.cache.probe.cpu import launch_begin, launch_check, launch_probe, read_missing_pages

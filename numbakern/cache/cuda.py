@@ -9,5 +9,5 @@ from numbakern.cache.fbgemm.cuda import (
 )
 from numbakern.cache.pool.cuda import launch_pool
 from numbakern.cache.populate.cuda import launch_populate
-from numbakern.cache.populate.staging import stage_rows
+from numbakern.cache.populate.staging import read_missing_pages, stage_rows
 from numbakern.cache.probe.cuda import launch_begin, launch_check, launch_probe

@@ -5,7 +5,9 @@ of 32 *ways*, where a 32-bit *tag* tells it from the others. A way has a tag and
 number of the call that last used it. A *slot* is a way's number in the whole cache.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u8, u32, u64
@@ -81,6 +83,13 @@ def set_and_tag(key: i64, sets: i64) -> tuple[i32, u32]:
     tag = u32(u64(key) // u64(sets))
     number = key - tag * sets + (hash32(tag) * sets >> 32)
     return i32(number if number < sets else number - sets), tag
+
+
+def key_of(set_indices: np.ndarray, tags: np.ndarray, sets: int) -> np.ndarray:
+    """The inverse of `set_and_tag`, for host arrays of int64 and uint32."""
+    mixed: Any = hash32(cast(Any, tags))
+    starts = mixed.astype(np.int64) * sets >> 32
+    return tags.astype(np.int64) * sets + (set_indices - starts) % sets
 
 
 @nl.device_function

@@ -13,7 +13,7 @@ from numbakern.runtime.lang import Pointer, i32, i64, u8
 #: A GPU fetches rows in this many ranges of keys, one after another.
 BUCKETS = 1024
 #: Places in `Misses.control`, after the buckets' sizes.
-MISS_COUNT, FETCH_COUNT, IS_DEDUPLICATED = range(BUCKETS, BUCKETS + 3)
+MISS_COUNT, FETCH_COUNT, IS_DEDUPLICATED, PEEK_AGAIN = range(BUCKETS, BUCKETS + 4)
 #: These take two words each.
 NEXT_PIECE, PROGRESS, CONTROL_WORDS = range(BUCKETS + 4, BUCKETS + 10, 2)
 #: For each miss: its entries in the two half-full hash tables, and in arrays of each width.
@@ -49,6 +49,11 @@ class Misses(NamedTuple):
 
 def slots_for(rows: Any, size: int, keys: int) -> Slots:
     return Slots(rows, size, (keys // BUCKETS).bit_length())
+
+
+def control_address(scratch: Any, word: int) -> int:
+    """On the host. `CONTROL_WORDS` gives what follows them."""
+    return scratch.memory + INT32.itemsize * word
 
 
 def scratch_bytes(capacity: int) -> int:

@@ -12,7 +12,11 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u32
 
 #: A feature is a row of int64 with these fields. `FIRST_KEY` is -1 for a resident table.
-FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, ROW_TYPE, COLUMN, FIELDS = range(9)
+FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, ROW_TYPE, COLUMN = range(8)
+#: The address of a pruned table's map, or 0, and whether it is int64. `ROWS` is then its length.
+REMAPPING, IS_REMAPPING_WIDE = range(8, 10)
+#: Where the host finds a cached table's rows, if they are memory-mapped, or else zeros.
+MAPPED_ADDRESS, MAPPED_STRIDE, MAPPED_BYTES, FIELDS = range(10, 14)
 
 
 class Request(NamedTuple):

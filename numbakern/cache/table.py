@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache import encode, row_types
+from numbakern.cache import encode, pages, row_types
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, UINT8
 from numbakern.runtime.host.arrays import as_numpy, is_on_gpu
 from numbakern.runtime.host.borrowing import Borrowed
@@ -168,7 +168,10 @@ class EmbeddingTable:
     def to_float(self) -> np.ndarray:
         """Every row, as float32 ``[rows, dim]``."""
         values = np.empty((self.rows, self.dim), FLOAT32)
+        is_mapped = pages.is_mapped(self.data)
         for part in _row_ranges(self.rows, self.dim):
+            if is_mapped:
+                pages.read_ahead(self.data[part])
             values[part] = row_types.decode(self.data[part], self.row_type, self.dim)
         return values
 
@@ -180,6 +183,12 @@ def storage_of(table: EmbeddingTable) -> Any:
 
 def is_writable(table: EmbeddingTable) -> bool:
     return table._borrowed.array.flags.writeable
+
+
+def reread_rows(table: EmbeddingTable, rows: np.ndarray) -> None:
+    """Bring these rows of the table's copy, if it has one, up to date with the caller's array."""
+    if table._copy is not None:
+        table._copy[rows] = table._borrowed.array[rows]
 
 
 def write_rows(table: EmbeddingTable, rows: np.ndarray, data: np.ndarray) -> None:

@@ -61,3 +61,11 @@ def calls(device):
     cache = nk.EmbeddingCache([numbered_table(9, 3)], device=device)
     update = {"table_number": 0, "rows": np.int64([1, 2, 8]), "values": values[:, :3]}
     yield "update", then(cache.update, lambda _: _serve(cache)), update
+    yield (
+        "invalidate",
+        then(cache.invalidate, lambda _: _serve(cache)),
+        {"table_number": 0, "rows": np.int64([1, 8])},
+    )
+    yield "warm", then(cache.warm, lambda _: _serve(cache)), {"rows": [[1, 8]]}
+    pruned = tables | {"index_remapping": [[-1, 8, 0]]}
+    yield "EmbeddingCache, pruned", then(nk.EmbeddingCache, _serve), pruned

@@ -1,7 +1,7 @@
 """FBGEMM's inference module on the CPU, holding a copy of our tables."""
 
 
-def fbgemm_module(tables, mode="sum", feature_table_map=None):
+def fbgemm_module(tables, mode="sum", feature_table_map=None, index_remapping=None):
     import torch
     from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
 
@@ -18,6 +18,8 @@ def fbgemm_module(tables, mode="sum", feature_table_map=None):
     module = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
         specs,
         feature_table_map,
+        index_remapping=index_remapping
+        and [None if rows is None else torch.from_numpy(rows).int() for rows in index_remapping],
         pooling_mode=fbgemm.PoolingMode[mode.upper()],
         device="cpu",
         bounds_check_mode=fbgemm.BoundsCheckMode.NONE,

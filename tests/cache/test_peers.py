@@ -101,3 +101,24 @@ def test_pooling_matches_fbgemm_s_cpu_module(device, mode, is_weighted):
         weights=device.array(weights) if is_weighted else None,
     )
     np.testing.assert_allclose(device.numpy(found), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+@pytest.mark.parametrize("placement", ["cache", "device"])
+def test_pruning_matches_fbgemm_s_cpu_module(device, mode, placement):
+    pytest.importorskip("fbgemm_gpu")
+    rng, features = np.random.default_rng(0), [0, 1, 2]
+    tables = [
+        nk.EmbeddingTable.from_float(rng.standard_normal((rows, 16)), row_type)
+        for rows, row_type in ((100, "int8"), (500, "fp8"), (300, "fp16"))
+    ]
+    # Its CPU kernel for FP8 gives zeros once it meets a pruned index.
+    maps = [rng.integers(-100, 100, 500).clip(-1), None, rng.permutation(500).clip(199) - 200]
+    offsets = np.append(0, rng.integers(0, 30, len(features) * 20).cumsum())
+    indices = rng.integers(0, 500, offsets[-1])
+    expected = fbgemm_module(tables, mode, features, maps)(
+        torch.from_numpy(indices).int(), torch.from_numpy(offsets).int()
+    )
+    cache = nk.EmbeddingCache(tables, device=device.name, placement=placement, index_remapping=maps)
+    found = cache.lookup(device.array(indices), device.array(offsets), mode=mode)
+    np.testing.assert_allclose(device.numpy(found), expected, atol=1e-4)

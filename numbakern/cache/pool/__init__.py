@@ -14,7 +14,6 @@ MODES = ("sum", "mean", "none")
 SUM, MEAN, UNPOOLED, BY_FEATURE = range(4)
 #: A launch of `store_means` brings this many words, with a bit for each feature.
 _WORDS, _WORD_BITS = 4, 64
-_as_tuple = pure(tuple)
 
 
 class Pooling(NamedTuple):
@@ -25,15 +24,20 @@ class Pooling(NamedTuple):
     means: Pointer[i64]  # for `BY_FEATURE`, a bit for each feature
 
 
+@pure
+def _words_of(mode: Any, features: int) -> tuple[Any, ...]:
+    words = tuple(mode[: features + 1])
+    if len(words) != features:
+        found = len(words) if len(words) < features else "too many"
+        raise ValueError(f"mode has {found} entries; expected one for each of {features} features")
+    return words
+
+
 def parse_mode(mode: Any, features: int) -> tuple[int, int]:
     """`Pooling.mode`, and the bits of `Pooling.means`."""
     if not is_list(mode):
         return MODES.index(check_choice("mode", mode, MODES)), 0
-    words = fixed(_as_tuple(mode))
-    if len(words) != features:
-        raise ValueError(
-            f"mode has {len(words)} entries; expected one for each of {features} features"
-        )
+    words = fixed(_words_of(mode, features))
     modes = [MODES.index(check_choice("an entry of mode", w, MODES[:UNPOOLED])) for w in words]
     if len(set(modes)) == 1:
         return modes[0], 0

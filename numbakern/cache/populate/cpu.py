@@ -3,13 +3,12 @@
 from typing import Any
 
 from numbakern.cache.metadata import AHEAD, NONE, Slots
-from numbakern.cache.misses import MISS_COUNT, Scratch, misses_in
+from numbakern.cache.misses import MISS_COUNT, Scratch, control_address, misses_in
 from numbakern.cache.populate import deduplicate, redirect
 from numbakern.cache.populate.policies import admit
 from numbakern.cache.requests import LookupArgs
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
-from numbakern.runtime.dtypes import INT32
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, i64, u8
 
@@ -60,7 +59,7 @@ def launch_phases(
     admission: tuple[Any, ...],
 ) -> None:
     """`admission` is a policy's kernel, its nanoseconds for each miss, and its arguments."""
-    count_at = scratch.memory + INT32.itemsize * MISS_COUNT
+    count_at = control_address(scratch, MISS_COUNT)
     context.launch_counted(
         _deduplicate, count_at, _DEDUPLICATE_NANOSECONDS, scratch, counts_repeats
     )

@@ -6,11 +6,22 @@ from typing import Any
 import numpy as np
 
 from numbakern.cache.metadata import State, is_lfu
-from numbakern.cache.misses import IS_DEDUPLICATED, MISS_COUNT, Scratch, misses_in
+from numbakern.cache.misses import (
+    CONTROL_WORDS,
+    IS_DEDUPLICATED,
+    MISS_COUNT,
+    Scratch,
+    control_address,
+    misses_in,
+)
+from numbakern.cache.pages import read_spans
 from numbakern.cache.populate import deduplicate
+from numbakern.cache.probe.cuda import launch_peek
+from numbakern.cache.requests import LookupArgs
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import INT32, INT64
+from numbakern.runtime.host.buffer import Buffer
 from numbakern.runtime.lang import Pointer, i32, i64, u8
 
 _THREADS = 256
@@ -55,6 +66,19 @@ def point_at_staged(
     at = nl.grid_thread()
     if at < count:
         misses_in(scratch).sources[representatives[at]] = nl.address_of(rows + at * row_bytes)
+
+
+def read_missing_pages(context: Any, args: LookupArgs) -> None:
+    """After a wait for the disk it looks again, since other calls may have evicted rows."""
+    context.forgo_plan()
+    listed = Buffer(control_address(args.scratch, MISS_COUNT), (1,), INT32, None)
+    for _ in range(2):
+        launch_peek(context, args)
+        count = int(context.download(listed)[0])
+        spans = Buffer(control_address(args.scratch, CONTROL_WORDS), (count, 2), INT64, None)
+        if not (count and read_spans(context.download(spans))):
+            return
+        context.fill_bytes(listed, 0)
 
 
 def stage_rows(

@@ -5,6 +5,7 @@ the populate step.
 """
 
 from numbakern.cache import requests
+from numbakern.cache.misses import Misses
 from numbakern.cache.requests import Request
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64
@@ -26,6 +27,15 @@ def clamp_offset(offsets: nl.Integers, number: i64, bags: i64, count: i64) -> tu
 
 
 @nl.device_function
+def _stored_row(feature: Pointer[i64], index: i64) -> i64:
+    if not feature[requests.REMAPPING]:
+        return index
+    if feature[requests.IS_REMAPPING_WIDE]:
+        return nl.cast(feature[requests.REMAPPING], i64)[index]
+    return i64(nl.cast(feature[requests.REMAPPING], i32)[index])
+
+
+@nl.device_function
 def classify(
     request: Request, feature: Pointer[i64], position: i64, index: i64
 ) -> tuple[i32, i64, i64]:
@@ -34,9 +44,20 @@ def classify(
         return i32(PRUNED), 0, 0
     if not 0 <= index < feature[requests.ROWS]:
         return i32(BAD), 0, 0
+    row = _stored_row(feature, index)
+    if row < 0:
+        return i32(PRUNED), 0, 0
     kind = RESIDENT if feature[requests.FIRST_KEY] < 0 else CACHED
     return (
         i32(kind),
-        feature[requests.FIRST_KEY] + index,
-        feature[requests.ADDRESS] + index * feature[requests.STRIDE],
+        feature[requests.FIRST_KEY] + row,
+        feature[requests.ADDRESS] + row * feature[requests.STRIDE],
     )
+
+
+@nl.device_function
+def record_span(misses: Misses, number: i64, feature: Pointer[i64], key: i64) -> None:
+    """List the host's address and the size of a mapped row, in place of the hash tables."""
+    span, row = nl.cast(misses.hash_tables, i64) + 2 * number, key - feature[requests.FIRST_KEY]
+    span[0] = feature[requests.MAPPED_ADDRESS] + row * feature[requests.MAPPED_STRIDE]
+    span[1] = feature[requests.MAPPED_BYTES]

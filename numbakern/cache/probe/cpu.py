@@ -12,8 +12,17 @@ from numbakern.cache.metadata import (
     row_in_slot,
     set_and_tag,
 )
-from numbakern.cache.misses import CONTROL_WORDS, MISS_COUNT, Scratch, misses_in, record_miss
-from numbakern.cache.probe import BAD, CACHED, clamp_offset, classify
+from numbakern.cache.misses import (
+    CONTROL_WORDS,
+    MISS_COUNT,
+    PEEK_AGAIN,
+    Scratch,
+    control_address,
+    misses_in,
+    record_miss,
+)
+from numbakern.cache.pages import read_pages
+from numbakern.cache.probe import BAD, CACHED, clamp_offset, classify, record_span
 from numbakern.cache.requests import LookupArgs, Request, feature_at
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
@@ -108,6 +117,13 @@ def _address_resident_rows(request: Request, feature: Pointer[i64], first: i64, 
 
 
 @nl.device_function
+def _matches(state: State, candidates: _Candidates, number: i64) -> i64:
+    """A bit for the way that has the candidate's tag, if any."""
+    tags = nl.load(_Tags, state.tags + candidates.sets[number] * WAYS)
+    return nl.lanes_to_bits(tags == candidates.tags[number])
+
+
+@nl.device_function
 def _search_sets(state: State, request: Request, candidates: _Candidates, count: i64) -> i64:
     """Point the hits at their slots, move the misses to the front, and give their number."""
     now, missed = u32(state.counters[metadata.CLOCK]), 0
@@ -118,10 +134,9 @@ def _search_sets(state: State, request: Request, candidates: _Candidates, count:
             nl.prefetch(state.stamps + half)
             if is_lfu(state):
                 nl.prefetch(state.uses + half)
-        first = candidates.sets[number] * WAYS
-        matches = nl.lanes_to_bits(nl.load(_Tags, state.tags + first) == candidates.tags[number])
+        matches = _matches(state, candidates, number)
         if matches:
-            slot = first + nl.trailing_zeros(matches)
+            slot = candidates.sets[number] * WAYS + nl.trailing_zeros(matches)
             record_hit(state, slot, now)
             request.addresses[candidates.positions[number]] = nl.address_of(
                 row_in_slot(state, slot)
@@ -149,7 +164,8 @@ def probe_rows(
     misses, candidates, hits, missed, bad = misses_in(scratch), _candidates(), 0, 0, 0
     while first < end:
         feature, stop = _feature_range(request, first, end)
-        if feature[requests.FIRST_KEY] < 0 and request.batch and first >= request.starts[0]:
+        is_plain = feature[requests.FIRST_KEY] < 0 and not feature[requests.REMAPPING]
+        if is_plain and request.batch and first >= request.starts[0]:
             first, bad = stop, bad + _address_resident_rows(request, feature, first, stop)
             continue
         count = 0
@@ -182,6 +198,47 @@ def probe_rows(
     ):
         if updates_stats and amount:
             nl.atomic_add(state.counters + counter, amount)
+
+
+@jit.CpuKernel
+def peek_rows(task: i64, state: State, request: Request, scratch: Scratch) -> None:
+    """List the spans of the mapped rows that are not in the cache, and change nothing in it.
+
+    request.indices: [positions]. A task owns a range of positions.
+    """
+    first, end = task * nl.TASK_ITEMS, min((task + 1) * nl.TASK_ITEMS, request.positions)
+    misses, candidates = misses_in(scratch), _candidates()
+    while first < end:
+        (feature, stop), count, missed = _feature_range(request, first, end), 0, 0
+        for position in range(first, stop if feature[requests.MAPPED_ADDRESS] else first):
+            index = nl.read_integer(request.indices, position)
+            kind, candidates.keys[count], _ = classify(request, feature, position, index)
+            if kind == CACHED:
+                set_index, candidates.tags[count] = set_and_tag(candidates.keys[count], state.sets)
+                nl.prefetch_far(state.tags + set_index * WAYS)
+                nl.prefetch_far(state.tags + (set_index * WAYS + WAYS // 2))
+                candidates.sets[count], count = set_index, count + 1
+        for number in range(count):
+            candidates.keys[missed] = candidates.keys[number]
+            missed += _matches(state, candidates, number) == 0
+        start = nl.atomic_add(misses.control + MISS_COUNT, missed) if missed else 0
+        for number in range(missed):
+            record_span(misses, start + number, feature, candidates.keys[number])
+        first = stop
+
+
+def read_missing_pages(context: CpuContext, args: LookupArgs) -> None:
+    """After a wait for the disk it looks again, since other calls may have evicted rows."""
+    state, request, _, scratch, _ = args
+    spans, count, again = (
+        control_address(scratch, word) for word in (CONTROL_WORDS, MISS_COUNT, PEEK_AGAIN)
+    )
+    positions, arguments = request.positions, (state, request, scratch)
+    tasks = nl.ceil_div(positions, nl.TASK_ITEMS)
+    context.launch(peek_rows, tasks, _CACHED_NANOSECONDS * positions, *arguments)
+    context.launch(read_pages, 1, 0, spans, count, positions, again)
+    context.launch_counted(peek_rows, again, _CACHED_NANOSECONDS, *arguments)
+    context.launch(read_pages, 1, 0, spans, count, 0, again)
 
 
 def launch_begin(context: CpuContext, args: LookupArgs) -> None:

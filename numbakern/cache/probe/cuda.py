@@ -6,7 +6,7 @@ from typing import Any
 from numbakern.cache import metadata, requests
 from numbakern.cache.metadata import NONE, WAYS, State, record_hit, row_in_slot, set_and_tag
 from numbakern.cache.misses import CONTROL_WORDS, MISS_COUNT, Misses, misses_in, record_miss
-from numbakern.cache.probe import BAD, CACHED, clamp_offset, classify
+from numbakern.cache.probe import BAD, CACHED, clamp_offset, classify, record_span
 from numbakern.cache.requests import LookupArgs, Request, feature_at
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
@@ -169,6 +169,31 @@ def probe_rows(args: LookupArgs) -> None:
         ):
             if totals >> shift & _COUNT_MASK:
                 nl.atomic_add(state.counters + counter, totals >> shift & _COUNT_MASK)
+
+
+@jit.cuda_kernel(_THREADS, _BLOCKS_PER_SM)
+def peek_rows(args: LookupArgs) -> None:
+    """List the spans of the mapped rows that are not in the cache, and change nothing in it.
+
+    request.indices: [positions]. A thread owns a position.
+    """
+    nl.wait_for_inputs()
+    state, request, _, scratch, _ = args
+    position = min(nl.grid_thread(), request.positions - 1)
+    misses, feature = misses_in(scratch), feature_at(request, position)
+    kind, key, _ = classify(request, feature, position, nl.read_integer(request.indices, position))
+    set_index, tag = i32(NONE), u32(0)
+    if position == nl.grid_thread() and kind == CACHED and feature[requests.MAPPED_ADDRESS]:
+        set_index, tag = set_and_tag(key, state.sets)
+    way = _search_set(state.tags, i32(set_index * WAYS), tag)
+    is_missing = set_index != NONE and way == NONE
+    number = reserve_misses(misses, is_missing)
+    if is_missing:
+        record_span(misses, number, feature, key)
+
+
+def launch_peek(context: Any, args: LookupArgs) -> None:
+    context.launch(peek_rows, nl.ceil_div(args.request.positions, _THREADS), args)
 
 
 def launch_begin(context: Any, args: LookupArgs) -> None:

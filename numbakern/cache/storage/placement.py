@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -14,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from numbakern.cache.pages import is_mapped, read_ahead
 from numbakern.cache.row_types import ROW_ALIGNMENT
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.arrays import address_of, is_torch
@@ -40,25 +38,6 @@ class Placement:
     holder: Any = None
     #: A copy in host memory that kernels read instead of the table.
     host_copy: np.ndarray | None = None
-
-
-def is_mapped(data: np.ndarray) -> bool:
-    is_mmap = any(isinstance(owner, mmap.mmap) for owner in owners_of(data))
-    return is_mmap or _lies_in_a_file(data.ctypes.data)
-
-
-def _lies_in_a_file(address: int) -> bool:
-    """Linux lists what libraries such as torch have mapped without Python's `mmap`.
-
-    Pinned and shared memory are listed too, but under devices or deleted names.
-    """
-    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
-        for line in mappings:
-            span, *fields = line.rstrip(b"\n").split(maxsplit=5)
-            start, end = (int(bound, 16) for bound in span.split(b"-"))
-            if start <= address < end:
-                return fields[-1].startswith(b"/") and os.path.isfile(fields[-1])
-    return False
 
 
 def _allocation_of(data: np.ndarray) -> np.ndarray | None:
@@ -125,8 +104,10 @@ def _place_for_gpu(
 
 def _upload_padded(context: Any, rows: np.ndarray, padded: int) -> Any:
     on_device = context.aligned_bytes(len(rows) * padded).reshape(len(rows), padded)
-    step = max(_UPLOAD_BYTES // padded, 1)
+    step, is_in_a_file = max(_UPLOAD_BYTES // padded, 1), is_mapped(rows)
     for start in range(0, len(rows), step):
+        if is_in_a_file:
+            read_ahead(rows[start : start + step])
         part = np.pad(rows[start : start + step], ((0, 0), (0, padded - rows.shape[1])))
         context.copy(on_device.rows(start, len(part)), context.upload(part))
     return on_device

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.cache.storage.placement import is_mapped
+from numbakern.cache.pages import is_mapped
 from tests.cache import reference
 from tests.cache.caches import numbered_table
 from tests.cache.fbgemm_model import State

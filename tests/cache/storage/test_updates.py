@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 
 import numbakern as nk
 from tests.cache import reference
-from tests.cache.caches import numbered_table, tens
+from tests.cache.caches import numbered, numbered_table, tens
 
 pytestmark = pytest.mark.kernels
 ROWS, DIM = 40, 6
@@ -99,6 +99,50 @@ def test_an_update_reaches_every_cache_of_the_table(device, rows):
     caches[-1].update(0, [5, 7, 5, 9], [[1], [70], [50], [90]])
     assert [cache.lookup(*request).tolist() for cache in caches] == [[[56, 120]]] * 4
     assert [cache.lookup([9, 9], [0, 1, 2]).tolist() for cache in caches] == [[[90, 90]]] * 4
+
+
+@pytest.mark.parametrize("rows", [100, 100_000], ids=["copied", "pinned in place"])
+@pytest.mark.parametrize("kind", ["in memory", "mapped", "column-major"])
+def test_invalidated_rows_are_read_again_by_every_cache(device, tmp_path, rows, kind):
+    written = data = numbered_table(rows, 4).data.copy("F" if kind == "column-major" else "C")
+    if kind == "mapped":
+        np.save(tmp_path / "table.npy", data)
+        written, data = (np.load(tmp_path / "table.npy", mmap_mode=mode) for mode in ("r+", "r"))
+    table = nk.EmbeddingTable(data, "fp32", 4)
+    caches = [
+        nk.EmbeddingCache([table, table], device=name, placement=placement, policy=policy)
+        for name in ("cpu", device.name)
+        for placement, policy in (("cache", "lfu"), (["device", "cache"], "lru"))
+    ]
+
+    def served(*indices):
+        return [cache.lookup(indices, [0, 2, 4])[0, ::4].tolist() for cache in caches]
+
+    assert served(5, 6, 5, 7) == [[11, 12]] * 4
+    written[[5, 7, 9]] = np.float32([[50], [70], [90]]).repeat(4, 1).view(np.uint8)
+    caches[-1].invalidate(0, device.array([5, 7, 5, 9]))
+    assert [some.tolist() for some in caches[0].hot_rows()] == [[6], []]
+    assert served(5, 6, 5, 7) == [[56, 120]] * 4
+    assert served(9, -1, 9, -1) == [[90, 90]] * 4
+
+
+@pytest.mark.parametrize("policy", ["lru", "lfu"])
+def test_an_invalidated_row_s_way_is_the_next_to_be_filled(device, policy):
+    cache = numbered(device, 100, load_factor=0, policy=policy)
+    for keys in (range(32), [20], [20]):
+        cache.prefetch(keys, [0, len(keys)])
+    cache.invalidate(0, [20])
+    cache.invalidate(0, [])
+    cache.prefetch([50], [0, 1])
+    assert set(cache.hot_rows()[0].tolist()) == {*range(32), 50} - {20}
+
+
+def test_a_bad_invalidation_changes_nothing(device):
+    cache = tens(device)
+    cache.prefetch([0], [0, 1])
+    with pytest.raises(IndexError, match=r"rows\[1\] is 3; expected a row of table 0"):
+        cache.invalidate(0, [0, 3])
+    assert cache.hot_rows()[0].tolist() == [0]
 
 
 @pytest.mark.parametrize(
