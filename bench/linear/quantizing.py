@@ -16,7 +16,7 @@ from bench.peers.ggml import Ggml, find_ggml
 from bench.reports.tables import Results, Views, markdown, time_cell
 
 _SHAPE = 512, 1536
-_QTYPES = [qtype for qtype in reference.QUANTIZED if not qtype.startswith(("iq2", "iq3"))]
+_QTYPES = [qtype for qtype in reference.QUANTIZED if not qtype.startswith(("iq1", "iq2", "iq3"))]
 #: Without a peer, an error above this is still certainly wrong: Q2_K's is about 0.3.
 _LARGEST_ERROR = 0.35
 

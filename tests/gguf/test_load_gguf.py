@@ -15,9 +15,11 @@ from hypothesis import strategies as st
 
 import numbakern as nk
 from tests.linear import reference
-from tests.linear.reference import QTYPES, random_weights
+from tests.linear.reference import random_weights
 from tests.runtime.subprocesses import run_code
 
+#: Those that the `gguf` package can write.
+QTYPES = [qtype for qtype in reference.QTYPES if qtype not in ("q2_0", "f8_e4m3")]
 RNG = np.random.default_rng(0)
 MATRICES = {qtype: random_weights(qtype, 6, 256, RNG) for qtype in QTYPES}
 NORM = RNG.standard_normal(7).astype(np.float32)
@@ -44,7 +46,7 @@ def write_model(path, **options):
     )
     writer.add_tensor("packed_vector", MATRICES["q8_0"][0], raw_dtype=reference.ggml_type("q8_0"))
     writer.add_tensor(
-        "ternary", np.zeros((2, 54), np.uint8), raw_dtype=reference.ggml_type("tq1_0")
+        "no_kernel", np.zeros((1, 292), np.uint8), raw_dtype=reference.ggml_type("q8_k")
     )
     writer.add_tensor("norm", NORM)
     finish(writer)
@@ -129,10 +131,10 @@ def overwrite(path, after, skip, code, *values):
 
 
 def test_a_type_too_new_to_have_a_name_fails_alone(path):
-    overwrite(path, "ternary", 20, "I", 999)
+    overwrite(path, "no_kernel", 20, "I", 999)
     model = nk.load_gguf(path)
-    with pytest.raises(ValueError, match=r"'ternary'.*999, which has no kernel"):
-        model["ternary"]
+    with pytest.raises(ValueError, match=r"'no_kernel'.*999, which has no kernel"):
+        model["no_kernel"]
     np.testing.assert_array_equal(model["norm"], NORM)
 
 
@@ -140,7 +142,7 @@ UNSUPPORTED = {
     member.value: member.name
     for member in gguf.GGMLQuantizationType
     if member.name.lower() not in (*QTYPES, "i8", "i16", "i32", "i64", "f64")
-} | {31: "Q4_0_4_4", 42: "Q2_0", 43: "F8_E4M3"}
+} | {31: "Q4_0_4_4"}
 
 
 @pytest.mark.parametrize(("ggml_id", "name"), UNSUPPORTED.items())
@@ -214,16 +216,15 @@ def test_a_tensor_is_read_when_used_and_then_held_once(tmp_path):
 
 def test_a_type_without_a_kernel_fails_alone(path):
     model = nk.load_gguf(path)
-    assert "ternary" in model
-    with pytest.raises(ValueError, match=r"'ternary'.*TQ1_0"):
-        model["ternary"]
+    assert "no_kernel" in model
+    with pytest.raises(ValueError, match=r"'no_kernel'.*Q8_K"):
+        model["no_kernel"]
     with pytest.raises(KeyError):
         model["absent"]
 
 
 def test_loading_every_tensor_shows_progress_on_a_terminal(path, terminal):
-    overwrite(path, "ternary", 20, "I", reference.ggml_type("iq2_xxs"))
-    overwrite(path, "ternary", 12, "Q", 1)
+    overwrite(path, "no_kernel", 20, "I", reference.ggml_type("iq2_xxs"))
     model = nk.load_gguf(path)
     assert all(value is model[name] for name, value in zip(model, model.values(), strict=True))
     assert "Loading:" in terminal.getvalue() and "Loading experts:" in terminal.getvalue()

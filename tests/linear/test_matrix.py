@@ -88,9 +88,9 @@ def test_spellings_of_a_type(qtype):
     [
         (
             np.zeros((1, 144), np.uint8),
-            gguf.GGMLQuantizationType.TQ1_0,
+            gguf.GGMLQuantizationType.Q8_K,
             ValueError,
-            "TQ1_0, which has no kernel",
+            "Q8_K, which has no kernel",
         ),
         (np.zeros((1, 144), np.uint8), "q4_k_m", ValueError, "'q4_k_m'"),
         (np.zeros((1, 144), np.uint8), None, TypeError, "qtype is None"),

@@ -5,15 +5,16 @@
 | code | A weight or activation as a small integer |
 | quad | Four neighbouring weights, whose codes fill a 32-bit word |
 | group | 32 neighbouring weights, or the 32 activations that they meet |
-| part | ggml's sub-block: a group, or half of one, with its own integer scale |
-| block | ggml's block: 32 or 256 weights under one float scale |
-| unit | What a kernel decodes at a time: a block of 256, two blocks of 32, or 32 plain floats |
+| part | ggml's sub-block: a group, or half of one, with its own small scale |
+| block | ggml's block: 32 to 256 weights under one float scale |
+| unit | What a kernel decodes at a time: a large block, two small ones, or 32 plain floats |
 
 A format's functions get `unit`, where ``unit[i]`` is its i-th 32-bit word. That is one row's word
 on the GPU, and a vector of several rows' words on the CPU, so one description serves both.
 
-A unit holds the bytes of ggml's blocks in their order, with one exception. A block may open with
-`lead` bytes that would misalign its codes; those move to the end of the unit.
+A unit holds the bytes of ggml's blocks in their order, with two exceptions. A block may open with
+`lead` bytes that would misalign its codes; those move to the end of the unit. And where ggml packs
+neighbouring codes into one byte, `repack` spreads each quad over the bytes of its word.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,6 +31,8 @@ WORD_BYTES = 4
 EACH_BYTE = 0x01010101
 #: Of a float32's bits.
 MAGNITUDE_MASK, EXPONENT_MASK, MANTISSA_BITS = 0x7FFFFFFF, 0x7F800000, 23
+#: Blocks up to this size are two to a unit.
+_MOST_PAIRED_BYTES = 34
 
 
 @nl.device_function
@@ -68,19 +71,24 @@ class Codes(NamedTuple):
     quad: Callable[..., Any]
     lowest: int
     highest: int
-    scale: Half | PowerOfTwo
+    #: Or ``scale(unit, block)``, which gives the float.
+    scale: Half | PowerOfTwo | Callable[..., Any]
     #: A format has an offset or a centre, and not both.
     offset: Half | None = None
     #: ``part_scale(unit, part)`` and ``part_offset(unit, part)`` are integers that fit a byte.
     part_scale: Callable[..., Any] = one
     part_offset: Callable[..., Any] = one
+    #: Where a part's scale is the bits of a small float, this gives that float.
+    part_bits_to_float: Callable[..., Any] | None = None
     #: Parts in a group: 1 or 2.
     parts: int = 1
     centre: int = 0
     #: With 16 codes here, each byte of `quad` picks one of them.
     table: Sequence[int] = ()
-    #: A grid has the quads' magnitudes, and `quad` then gives the byte and bit for its `read`.
-    grid: nl.WordTable | None = None
+    #: With a table, the distance from a quad in a word's low nibbles to the one in its high ones.
+    nibble_gap: int = 4
+    #: The table of whole quads that `quad` reads, if any. A GPU keeps it in shared memory.
+    grid: Any = None
     #: With a grid, ``signs(unit, number)`` is a word, and the first of four bits in it that negate.
     signs: Callable[..., Any] | None = None
 
@@ -101,10 +109,13 @@ class Format:
     codes: Codes | None = None
     #: A plain one has ``floats(unit, number)``, which gives weights ``4 * number`` on.
     floats: Callable[..., Any] | None = None
+    #: The width of codes that ggml packs side by side, in all but the last word of a unit; or 0.
+    packed_bits: int = 0
 
     def __post_init__(self) -> None:
-        self.unit_weights = {1: GROUP, GROUP: 2 * GROUP}.get(self.block_weights, self.block_weights)
-        self.unit_blocks = self.unit_weights // self.block_weights
+        is_small = self.block_bytes <= _MOST_PAIRED_BYTES
+        self.unit_blocks = GROUP if self.floats else 2 if is_small else 1
+        self.unit_weights = self.unit_blocks * self.block_weights
         self.unit_groups = self.unit_weights // GROUP
         self.block_groups = self.block_weights // GROUP
         self.unit_bytes = self.unit_blocks * self.block_bytes

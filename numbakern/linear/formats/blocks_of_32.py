@@ -36,7 +36,7 @@ def nibbles(group_stride: int, start: int, has_fifth_bits: bool = False) -> Call
 #: The codes of IQ4_NL and IQ4_XS, which lie closer together near zero.
 NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 #: Twice the four-bit floats, around a centre of 12.
-_FP4 = [12 + sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12)]
+FP4 = [12 + sign * twice for sign in (1, -1) for twice in (0, 1, 2, 3, 4, 6, 8, 12)]
 _ONLY_NIBBLES = nibbles(4, 0)
 
 Q8_0 = Format("q8_0", 8, 32, 34, 2, Codes(_bytes, -128, 127, Half(64, 2)))
@@ -47,5 +47,5 @@ Q5_1 = Format("q5_1", 7, 32, 24, 0, Codes(nibbles(6, 2, True), 0, 31, Half(0, 24
 
 _IQ4_NL = Codes(_ONLY_NIBBLES, -127, 113, Half(32, 2), table=NONLINEAR)
 IQ4_NL = Format("iq4_nl", 20, 32, 18, lead=2, codes=_IQ4_NL)
-_MXFP4 = Codes(_ONLY_NIBBLES, 0, 24, PowerOfTwo(32, 1), centre=12, table=_FP4)
+_MXFP4 = Codes(_ONLY_NIBBLES, 0, 24, PowerOfTwo(32, 1), centre=12, table=FP4)
 MXFP4 = Format("mxfp4", 39, 32, 17, lead=1, codes=_MXFP4)

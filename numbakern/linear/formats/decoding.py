@@ -47,31 +47,24 @@ def _make_read_power(start: int, stride: int) -> Callable[..., Any]:
     return read
 
 
-def _make_read_float(field: Half | PowerOfTwo) -> Callable[..., Any]:
+def _make_read_float(field: Half | PowerOfTwo | Callable[..., Any]) -> Callable[..., Any]:
+    if callable(field):
+        return field
     return _make_read_half(*field) if isinstance(field, Half) else _make_read_power(*field)
 
 
 def _make_read_codes(codes: Codes) -> Callable[..., Any]:
-    quad = codes.quad
-    if codes.table:
-        look_up = nl.nibble_table(codes.table)
+    if not codes.table:
+        return codes.quad
+    quad, gap, look_up = codes.quad, codes.nibble_gap, nl.nibble_table(codes.table)
 
-        @nl.device_function
-        def from_table(unit: Any, number: i64) -> Lanes:
-            """Where these two quads are one word's nibbles, the compiler just reads that word."""
-            return look_up(quad(unit, number & ~4) | quad(unit, number | 4) << 4, number & 4)
+    @nl.device_function
+    def from_table(unit: Any, number: i64) -> Lanes:
+        """These two quads are one word's nibbles, so the compiler just reads that word."""
+        nibbles = quad(unit, number & ~gap) | quad(unit, number | gap) << 4
+        return look_up(nibbles, (number & gap) * (4 // gap))
 
-        return from_table
-    if codes.grid:
-        read = codes.grid.read
-
-        @nl.device_function
-        def from_grid(unit: Any, number: i64) -> Lanes:
-            byte, bit = quad(unit, number)
-            return read(unit, byte, bit)
-
-        return from_grid
-    return quad
+    return from_table
 
 
 def _make_apply_signs(signs: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,7 +89,11 @@ class Decoder:
         code_quad, apply_signs = self.codes, self.apply_signs
         scale, offset = self.scale, self.offset
         part_scale, part_offset, parts = codes.part_scale, codes.part_offset, codes.parts
-        block_parts = block_groups * parts
+        block_parts, to_factor = block_groups * parts, codes.part_bits_to_float or nl.to_float
+
+        @nl.device_function
+        def part_factor(unit: Any, part: i64) -> Lanes:
+            return to_factor(part_scale(unit, part))
 
         @nl.device_function
         def signed_codes(unit: Any, number: i64) -> Lanes:
@@ -106,12 +103,16 @@ class Decoder:
         def part_floats(unit: Any, part: i64) -> tuple[Lanes, Lanes]:
             block = part // block_parts
             return (
-                scale(unit, block) * nl.to_float(part_scale(unit, part)),
+                scale(unit, block) * part_factor(unit, part),
                 offset(unit, block) * nl.to_float(part_offset(unit, part)),
             )
 
         #: The codes with their signs.
         self.signed_codes = signed_codes
+        #: A part's own scale where that is an integer, and else 1.
+        self.integer_scale = formats.one if codes.part_bits_to_float else part_scale
+        #: A part's own scale, as a float.
+        self.part_factor = part_factor
         #: A part's whole scale and offset.
         self.part_floats = part_floats
 

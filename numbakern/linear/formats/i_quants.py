@@ -1,4 +1,4 @@
-"""ggml's IQ types with blocks of 256 weights, a unit each.
+"""ggml's IQ types with blocks of 256 weights, a unit each, and with no grid or a small one.
 
 Numbers below are words from the start of the unit.
 """
@@ -10,19 +10,25 @@ import numpy as np
 
 from numbakern.linear.formats import Codes, Format, Half
 from numbakern.linear.formats.blocks_of_32 import NONLINEAR, nibbles
+from numbakern.linear.formats.grids import ggml_grid
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i64, u32
 
 
 def _grid(name: str, entries: int, width: int) -> nl.WordTable:
-    def load() -> bytes:
-        import gguf.quants
+    return nl.WordTable(entries, width, lambda: ggml_grid(name).astype(np.uint8).tobytes())
 
-        kind = getattr(gguf.quants, name)
-        kind.init_grid()
-        return kind.grid.astype(np.uint8).tobytes()
 
-    return nl.WordTable(entries, width, load)
+def _make_read_quad(entry: Callable[..., Any], grid: nl.WordTable) -> Callable[..., Any]:
+    """``entry(unit, number)`` gives the byte and the bit for the grid's `read`."""
+    read = grid.read
+
+    @nl.device_function
+    def quad(unit: Any, number: i64) -> Lanes:
+        byte, bit = entry(unit, number)
+        return read(unit, byte, bit)
+
+    return quad
 
 
 # IQ4_XS: a half and the part scales' tops (0); their nibbles (1); groups like IQ4_NL's blocks (2).
@@ -55,8 +61,12 @@ def _iq3_s_scale(unit: Any, part: i64) -> Lanes:
     return (unit[26] >> 4 * part & 0xF) << 1 | 1
 
 
-_IQ3_S = Codes(_iq3_s_entry, 1, 15, Half(108), part_scale=_iq3_s_scale, signs=_iq3_s_signs)
-IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S._replace(grid=_grid("IQ3_S", 512, 1)))
+_IQ3_S_GRID = _grid("IQ3_S", 512, 1)
+_iq3_s_quad = _make_read_quad(_iq3_s_entry, _IQ3_S_GRID)
+_IQ3_S = Codes(
+    _iq3_s_quad, 1, 15, Half(108), part_scale=_iq3_s_scale, grid=_IQ3_S_GRID, signs=_iq3_s_signs
+)
+IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S)
 
 
 # The XXS types have a word for each group: seven signs for each eight weights, then its scale.
@@ -89,8 +99,8 @@ def _xxs(
     def part_scale(unit: Any, part: i64) -> Lanes:
         return unit[start + stride * part] >> 27 | 1
 
-    signs = nl.device_function(signs_on_cpu, signs_on_gpu)
-    return Codes(entry, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)
+    quad, signs = _make_read_quad(entry, grid), nl.device_function(signs_on_cpu, signs_on_gpu)
+    return Codes(quad, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)
 
 
 @nl.device_function

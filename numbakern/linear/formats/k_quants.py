@@ -13,7 +13,7 @@ from numbakern.runtime.lang import Lanes, i64
 
 
 @nl.device_function
-def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
+def plane_field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
     """A quad's fields of `bits` bits, from the planes at `start`."""
     position = (number >> 3) * bits
     word = unit[start + (position & -8) + (number & 7)]
@@ -25,7 +25,7 @@ def _field(unit: Any, start: i64, bits: i64, number: i64) -> Lanes:
 
 @nl.device_function
 def _q2_quad(unit: Any, number: i64) -> Lanes:
-    return _field(unit, 4, 2, number)
+    return plane_field(unit, 4, 2, number)
 
 
 @nl.device_function
@@ -47,7 +47,7 @@ Q2_K = Format("q2_k", 10, 256, 84, codes=_Q2)
 
 @nl.device_function
 def _q3_quad(unit: Any, number: i64) -> Lanes:
-    return _field(unit, 8, 2, number) | _field(unit, 0, 1, number) << 2
+    return plane_field(unit, 8, 2, number) | plane_field(unit, 0, 1, number) << 2
 
 
 @nl.device_function
@@ -66,12 +66,12 @@ Q3_K = Format("q3_k", 11, 256, 110, codes=_Q3)
 
 @nl.device_function
 def _q4_quad(unit: Any, number: i64) -> Lanes:
-    return _field(unit, 4, 4, number)
+    return plane_field(unit, 4, 4, number)
 
 
 @nl.device_function
 def _q5_quad(unit: Any, number: i64) -> Lanes:
-    return _field(unit, 12, 4, number) | _field(unit, 4, 1, number) << 4
+    return plane_field(unit, 12, 4, number) | plane_field(unit, 4, 1, number) << 4
 
 
 def _six_bits(which: int) -> Callable[..., Any]:
@@ -97,7 +97,7 @@ Q5_K = Format("q5_k", 13, 256, 176, codes=_Q4._replace(quad=_q5_quad, highest=31
 @nl.device_function
 def _q6_quad(unit: Any, number: i64) -> Lanes:
     low = unit[16 * (number >> 5) + (number & 15)] >> (number >> 2 & 4) & 0x0F0F0F0F
-    return low | _field(unit, 32, 2, number) << 4
+    return low | plane_field(unit, 32, 2, number) << 4
 
 
 @nl.device_function

@@ -143,6 +143,7 @@ def gemm_kernel(format_: Format, config: TileConfig) -> jit.CudaKernel:
     stage_table = make_stage_table(format_)
     run_main_loop, finish = _make_run_main_loop(format_, config, loop), loop.finish
     warp_words = config.k_tile_units(format_) * _WARP_TILES * staged_words(format_)
+    warp_words = max(warp_words, nl.MMA_COLUMNS * _RESULT_STRIDE)  # results pass through them too
     tile_tokens, columns = config.tile_tokens, max(config.tile_tokens, nl.MMA_COLUMNS)
     tile_words, unit_groups = format_.unit_words * TILE_ROWS, format_.unit_groups
     group_words, lane_sums = config.group_words, nl.local_array(f32, columns)

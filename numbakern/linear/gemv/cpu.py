@@ -19,8 +19,8 @@ from numbakern.runtime.lang import Lanes, Pointer, f32, i64, u32
 _STREAMS = 2
 #: Tasks are long, since each starts with nothing prefetched, but several let threads end together.
 _TASK_BYTES, _TASKS_PER_THREAD = 1 << 20, 8
-#: A block's groups are all unrolled, unless each lane loads its own codes from a grid. That makes
-#: 2,000 instructions, which run faster as a loop over this many groups at a time.
+#: A block's groups are all unrolled, unless each lane loads its own codes from a small grid. That
+#: makes 2,000 instructions, which run faster as a loop over this many groups at a time.
 _GATHERING_GROUPS = 2
 _BYTES_PER_NANOSECOND = 16
 _for_each_stream = nl.local_array(nl.FloatVec, _STREAMS)
@@ -36,12 +36,14 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
     spec, decoder, dot = format_.codes, decoder_of(format_), _dot_for(format_.codes)
     codes, apply_signs = decoder.codes, decoder.apply_signs
     scale, offset, has_offset = decoder.scale, decoder.offset, spec.offset is not None
-    part_scale, part_offset, parts = spec.part_scale, spec.part_offset, spec.parts
+    integer_scale, part_offset, parts = decoder.integer_scale, spec.part_offset, spec.parts
+    part_factor, has_float_parts = decoder.part_factor, spec.part_bits_to_float is not None
     prepare, add, run, centre = dot.prepare, dot.add, dot.run, dot.centre
     blocks, block_groups = format_.unit_blocks, format_.block_groups
     part_quads = GROUP_QUADS // parts
     prefetch = make_prefetch(format_, format_.unit_weights // QUAD)
-    unrolled = _GATHERING_GROUPS if spec.grid and not nl.VNNI else block_groups
+    gathers = isinstance(spec.grid, nl.WordTable) and not nl.VNNI
+    unrolled = _GATHERING_GROUPS if gathers else block_groups
     unrolled_words = format_.unit_words * unrolled // format_.unit_groups
     for_each_part = nl.local_array(nl.WordVec, unrolled * parts)
 
@@ -49,8 +51,8 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
     def group_products(
         unit: Pointer[Any], iteration: i64, group: i64, x_group: Pointer[u32], factors: Pointer[Any]
     ) -> Lanes:
-        """The integer dot product of group ``iteration * unrolled + group``."""
-        products = nl.splat(nl.IntVec, 0)
+        """The dot product of group ``iteration * unrolled + group``, with its parts' scales."""
+        products, weighed = nl.splat(nl.IntVec, 0), nl.splat(nl.FloatVec, -0.0)
         for part in nl.unroll(parts):
             partial = nl.splat(nl.IntVec, x_group[SUMS + part] if centre else 0)
             for in_part in nl.unroll(part_quads):
@@ -62,7 +64,11 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
                 if in_part % run == run - 1:
                     products += nl.widen_sums(partial, factors[part])
                     partial = nl.splat(nl.IntVec, 0)
-        return products
+            if has_float_parts:
+                factor = part_factor(unit, (iteration * unrolled + group) * parts + part)
+                weighed = nl.fma(nl.to_float(products), factor, weighed)
+                products = nl.splat(nl.IntVec, 0)
+        return weighed if has_float_parts else nl.to_float(products)
 
     @nl.device_function
     def add_block(unit: Pointer[Any], block: i64, inputs: Pointer[u32], total: Lanes) -> Lanes:
@@ -80,12 +86,12 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
             start = first + iteration * unrolled
             # Together, since parts share most of this work.
             for part in nl.unroll(unrolled * parts):
-                factors[part] = nl.splat(nl.WordVec, part_scale(unit, start * parts + part))
+                factors[part] = nl.splat(nl.WordVec, integer_scale(unit, start * parts + part))
             for group in nl.unroll(unrolled):
                 x_codes = inputs + (start + group) * INT8_WORDS
                 own_factors = factors + group * parts
                 products = group_products(unit, iteration, first + group, x_codes, own_factors)
-                scaled = nl.fma(nl.to_float(products), nl.cast(x_codes, f32)[SCALE], scaled)
+                scaled = nl.fma(products, nl.cast(x_codes, f32)[SCALE], scaled)
                 nl.materialize(scaled)
         return nl.fma(scale(unit, block), scaled, total)
 

@@ -36,13 +36,14 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
     """Make ``add_unit(unit, inputs, total)``, for int8 activations."""
     spec, decoder = format_.codes, decoder_of(format_)
     codes, scale, offset = decoder.signed_codes, decoder.scale, decoder.offset
-    part_scale, part_offset, parts = spec.part_scale, spec.part_offset, spec.parts
+    integer_scale, part_offset, parts = decoder.integer_scale, spec.part_offset, spec.parts
+    part_factor, has_float_parts = decoder.part_factor, spec.part_bits_to_float is not None
     has_centre, has_offset = spec.centre > 0, spec.offset is not None
     blocks, block_groups = format_.unit_blocks, format_.block_groups
 
     @nl.device_function
-    def dot(unit: Pointer[u32], group: i64, x_group: Pointer[u32], starts: Any) -> i32:
-        total = products = i32(0)
+    def dot(unit: Pointer[u32], group: i64, x_group: Pointer[u32], starts: Any) -> f32:
+        total, products, weighed = i32(0), i32(0), f32(-0.0)
         for half in nl.unroll(2):
             x = nl.load_4_words(x_group + 4 * half)
             if half < parts:
@@ -50,8 +51,11 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
             for i in nl.unroll(4):
                 products = nl.dp4a(codes(unit, group * GROUP_QUADS + 4 * half + i), x[i], products)
             if half == 1 or parts == 2:
-                total = i32(total + products * part_scale(unit, (2 * group + half) * parts >> 1))
-        return total
+                part = (2 * group + half) * parts >> 1
+                total = i32(total + products * integer_scale(unit, part))
+                if has_float_parts:
+                    weighed = nl.fma(nl.to_float(products), part_factor(unit, part), weighed)
+        return weighed if has_float_parts else nl.to_float(total)
 
     @nl.device_function
     def add_unit(unit: Pointer[u32], inputs: Pointer[u32], total: f32) -> f32:
@@ -61,7 +65,7 @@ def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
                 group = block * block_groups + in_block
                 x_group = inputs + group * INT8_WORDS
                 x_scale, first, second, _ = nl.load_4_words(x_group + SCALE)
-                products = nl.to_float(dot(unit, group, x_group, (first, second)))
+                products = dot(unit, group, x_group, (first, second))
                 scaled = nl.fma(products, nl.word_to_float(x_scale), scaled)
                 for part in nl.unroll(parts):
                     factor = nl.to_float(part_offset(unit, group * parts + part))

@@ -56,7 +56,9 @@ def quantize(values: Array, qtype: Any) -> QuantizedMatrix:
             host = CpuContext()
             on_host = context.download(array.rows(first, min(chunk_rows, rows - first)))
             chunk = host.download(host.dense(host.upload(on_host), computed))
-            failed = quantize_rows(chunk, format_, data[first : first + chunk_rows])
+            failed = quantize_rows(
+                chunk, np.ones(columns), format_, data[first : first + chunk_rows]
+            )
             if failed.any():
                 raise ValueError(
                     f"values has a NaN, an infinity or a weight too large for {format_.name} "

@@ -3,14 +3,18 @@
 import functools
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from numbakern.linear.activations import INT8_MAX, SMALLEST_DIVISOR
 from numbakern.linear.formats import GROUP, MOST_UNIT_WEIGHTS, Format, PowerOfTwo
 from numbakern.linear.formats.blocks_of_32 import Q8_0
+from numbakern.linear.formats.e4m3 import F8_E4M3
 from numbakern.linear.formats.ggml import PLAIN
-from numbakern.linear.quantizer.fitting import MOST_PARTS, Fields, Range, Scheme, fit_block
-from numbakern.linear.quantizer.packing import packing_of
+from numbakern.linear.formats.low_bits import Q1_0, TQ1_0, TQ2_0
+from numbakern.linear.quantizer import fitting
+from numbakern.linear.quantizer.fitting import MOST_PARTS, Fields, Range, Scheme
+from numbakern.linear.quantizer.packing import block_parts, pack_ternary, packing_of
 from numbakern.linear.repack import GgmlRows, ggml_rows, repack_word
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
@@ -24,6 +28,11 @@ _Q8_0_BYTES = Q8_0.block_bytes
 #: A unit's codes, and a scale and an offset for each part and for the block.
 _MOST_FIELDS = MOST_UNIT_WEIGHTS + 2 * MOST_PARTS + 2
 _NANOSECONDS_PER_Q8_0_WEIGHT, _NANOSECONDS_PER_SEARCHED_WEIGHT = 2, 10
+#: Of the largest in its block. So an input that calibration never saw still keeps its weights.
+_LEAST_IMPORTANCE = 1e-6
+_FLOAT_DTYPES = PLAIN | {F8_E4M3: np.dtype(ml_dtypes.float8_e4m3fn)}
+#: The codes of the formats that have fewer than their bits could hold.
+_ONLY_CODES = {TQ2_0: (0, 1, 2), Q1_0: (0, 2)}
 _one_group, _one_word = nl.local_array(f32, GROUP), nl.local_array(nl.IntVec, 1)
 _one_block = nl.local_array(nl.FloatVec, MOST_UNIT_WEIGHTS)
 _all_fields = nl.local_array(nl.IntVec, _MOST_FIELDS)
@@ -100,15 +109,19 @@ def quantize_by_search(
     values: nl.Floats,
     rows: i64,
     blocks: i64,
+    importance: Pointer[f32],
     scheme: Scheme,
     sources: Pointer[i32],
     ggml: GgmlRows,
     failed: Pointer[u8],
 ) -> None:
-    """Quantize values[N, K] into ggml's rows, or set failed[N]. A task's lanes each own a row."""
+    """Quantize values[N, K] into ggml's rows, given importance[K], or set failed[N].
+
+    A task's lanes each own a row.
+    """
     weights, fields, word = _one_block(), _all_fields(), _one_word()
     count, first_row = scheme.block_parts * scheme.part_weights, task * nl.LANES
-    unit_blocks = 2 if count == GROUP else 1
+    unit_blocks = 2 if ggml.unit_bytes > ggml.block_bytes or count == GROUP else 1
     limit = f32(_INFINITY if scheme.has_power_scale else _BEYOND_HALVES)
     for block in range(blocks):
         for lane in range(nl.LANES):
@@ -117,8 +130,9 @@ def quantize_by_search(
             failed[row] |= not _read_block(
                 values, start, count, limit, nl.cast(weights, f32) + lane
             )
-        size = fit_block(
-            weights, scheme, _fields_of(fields, block % unit_blocks, unit_blocks, scheme)
+        own_fields = _fields_of(fields, block % unit_blocks, unit_blocks, scheme)
+        size = fitting.fit_block(
+            fitting.Weights(weights, importance + block * count), scheme, own_fields
         )
         overflows, lanes = nl.lanes_to_bits(size == f32(_INFINITY)), min(rows - first_row, nl.LANES)
         for lane in range(lanes):
@@ -135,35 +149,62 @@ def quantize_by_search(
                 repack_word(ggml, first_row + lane, unit, number, own, False)
 
 
+def _tries(levels: Range, is_table: bool) -> tuple[float, float]:
+    """The first level at which to try a part's extreme weight, and the step to the next."""
+    if levels.highest - levels.lowest <= 3 and levels.lowest < 0:
+        return 1, 0.2  # with so few levels, it pays to clip it by far
+    stride = 2.5 if is_table else 0.1 if levels.highest < 8 else 0.2
+    far_end = levels.lowest if -levels.lowest > levels.highest else levels.highest
+    return far_end - fitting.TRIES // 2 * stride, stride
+
+
 @functools.cache
 def _scheme_of(format_: Any) -> Scheme:
     codes, packing = format_.codes, packing_of(format_)
-    levels = Range(codes.lowest - codes.centre, codes.highest - codes.centre)
-    table = sorted((level - codes.centre, code) for code, level in enumerate(codes.table))
+    pairs = [(code, code) for code in _ONLY_CODES.get(format_, ())] or enumerate(codes.table)
+    table = sorted((level - codes.centre, code) for code, level in pairs)
+    levels = Range(
+        codes.lowest - codes.centre, table[-1][0] if table else codes.highest - codes.centre
+    )
     entries: Any = np.array(table, np.float32)
-    stride = 2.5 if table else 0.1 if levels.highest < 8 else 0.2
     return Scheme(
         levels,
         entries,
         len(table),
-        stride,
-        GROUP // codes.parts,
-        format_.block_groups * codes.parts,
+        *_tries(levels, bool(table)),
+        format_.block_weights // block_parts(format_),
+        block_parts(format_),
         Range(*packing.part_scales),
         Range(*packing.part_offsets),
         codes.offset.times if codes.offset else 0,
         int(isinstance(codes.scale, PowerOfTwo)),
+        int(codes.part_bits_to_float is not None),
     )
 
 
-def quantize_rows(values: np.ndarray, format_: Format, data: np.ndarray) -> np.ndarray:
+def _relative_importance(importance: np.ndarray, format_: Format) -> np.ndarray:
+    """Only ratios within a block matter. At most 1, they keep a fit's sums in range."""
+    blocks = importance.reshape(-1, format_.block_weights).astype(np.float64)
+    largest = blocks.max(axis=1, keepdims=True)
+    ratios = np.divide(blocks, largest, out=np.ones_like(blocks), where=largest > 0)
+    return np.maximum(ratios, _LEAST_IMPORTANCE).astype(np.float32)
+
+
+def quantize_rows(
+    values: np.ndarray, importance: np.ndarray, format_: Format, data: np.ndarray
+) -> np.ndarray:
     """Write dense `values` into `data`. Gives which rows the format cannot hold."""
-    if format_ in PLAIN:
-        plain = data.view(PLAIN[format_])
-        with np.errstate(over="ignore"):
+    if format_ in _FLOAT_DTYPES:
+        plain = data.view(_FLOAT_DTYPES[format_])
+        with np.errstate(over="ignore", invalid="ignore"):
             np.copyto(plain, values, casting="unsafe")
         return ~np.isfinite(plain).all(axis=1)
     rows, blocks = len(values), values.shape[1] // format_.block_weights
+    if format_ is TQ1_0:
+        in_bit_pairs = np.empty((rows, blocks * TQ2_0.block_bytes), np.uint8)
+        failed = quantize_rows(values, importance, TQ2_0, in_bit_pairs)
+        data[...] = pack_ternary(in_bit_pairs).reshape(data.shape)
+        return failed
     failed = np.zeros(rows, bool)
     with CpuContext() as context:
         floats = nl.floats(values)
@@ -171,7 +212,8 @@ def quantize_rows(values: np.ndarray, format_: Format, data: np.ndarray) -> np.n
             nanoseconds = _NANOSECONDS_PER_Q8_0_WEIGHT * values.size
             context.launch(quantize_q8_0, rows, nanoseconds, floats, blocks, data, failed)
         else:
+            inputs = floats, rows, blocks, _relative_importance(importance, format_)
             spec = _scheme_of(format_), packing_of(format_).sources, ggml_rows(data, format_)
             work = nl.ceil_div(rows, nl.LANES), _NANOSECONDS_PER_SEARCHED_WEIGHT * values.size
-            context.launch(quantize_by_search, *work, floats, rows, blocks, *spec, failed)
+            context.launch(quantize_by_search, *work, *inputs, *spec, failed)
     return failed

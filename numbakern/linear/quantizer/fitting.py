@@ -1,5 +1,7 @@
 """Choosing a block's scales and codes for the least squared error. Each lane has its own block.
 
+Each term of that error is multiplied by its input's importance, which all lanes share.
+
 A *level* is what a code stands for before it is scaled. Each part is first fitted with a float
 scale and offset. The block's halves are then set so that its largest part fits, and each part takes
 the best of the integers near its floats. A block that this leaves no better than zeros is zeros.
@@ -7,12 +9,15 @@ the best of the integers near its floats. A block that this leaves no better tha
 
 from typing import Any, NamedTuple
 
-from numbakern.linear.formats import MAGNITUDE_MASK, MANTISSA_BITS
+from numbakern.linear.formats import MAGNITUDE_MASK, MANTISSA_BITS, e4m3
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64
 
-#: A part's extreme weight is tried at this many levels to either side of the extreme level.
-_TRIES = 9
+#: A part's extreme weight is tried at this many levels.
+TRIES = 19
+#: A part's E4M3 scale is tried at these steps from the one that just holds its extreme weight.
+_FEWEST_STEPS, _MOST_STEPS = -4, 7
+_LARGEST_E4M3, _INFINITY = 0x7E, float("inf")
 MOST_PARTS = 16
 #: Below this many times the smallest half, rounding down would clip the largest part by over 3%.
 _COARSE_HALVES = 16
@@ -33,7 +38,8 @@ class Scheme(NamedTuple):
     #: With `table_size` above 0, the levels in order, each followed by its code.
     table: Pointer[f32]
     table_size: i32
-    #: The distance between tries, in levels.
+    #: The level at which a part's extreme weight is first tried, and the step to the next try.
+    first_try: f32
     stride: f32
     part_weights: i32
     block_parts: i32
@@ -41,6 +47,14 @@ class Scheme(NamedTuple):
     part_offsets: Range
     offset_sign: f32  # 0 without an offset
     has_power_scale: i32
+    has_float_parts: i32
+
+
+class Weights(NamedTuple):
+    """A block or a part: a vector of several rows for each input, and that input's importance."""
+
+    values: Pointer[Any]
+    importance: Pointer[f32]
 
 
 class Fields(NamedTuple):
@@ -105,16 +119,24 @@ def _far_end(ends: Range) -> f32:
 
 
 @nl.device_function
-def _refit(
-    weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme
-) -> tuple[Lanes, Lanes]:
+def _part_of(weights: Weights, part: i32, scheme: Scheme) -> Weights:
+    first = part * scheme.part_weights
+    return Weights(weights.values + first, weights.importance + first)
+
+
+@nl.device_function
+def _refit(weights: Weights, scale: Lanes, offset: Lanes, scheme: Scheme) -> tuple[Lanes, Lanes]:
     """The best scale and offset for the levels that these ones choose."""
-    inverse, count = _ratio(_every(1), scale), f32(scheme.part_weights)
+    inverse, count = _ratio(_every(1), scale), f32(0)
     levels = squares = products = total = _every(0)
     for i in nl.span(0, scheme.part_weights, 1):
-        level = _nearest_level((weights[i] - offset) * inverse, scheme)
-        levels, squares = levels + level, nl.fma(level, level, squares)
-        total, products = total + weights[i], nl.fma(level, weights[i], products)
+        value, importance = weights.values[i], weights.importance[i]
+        level = _nearest_level((value - offset) * inverse, scheme)
+        weighed = level * importance
+        squares, products = nl.fma(weighed, level, squares), nl.fma(weighed, value, products)
+        if scheme.offset_sign:
+            count += importance
+            levels, total = levels + weighed, nl.fma(value, importance, total)
     through_zero = _ratio(products, squares)
     if not scheme.offset_sign:
         return through_zero, offset
@@ -127,27 +149,28 @@ def _refit(
 
 
 @nl.device_function
-def _error(weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme) -> Lanes:
+def _error(weights: Weights, scale: Lanes, offset: Lanes, scheme: Scheme) -> Lanes:
     inverse, error = _ratio(_every(1), scale), _every(0)
     for i in nl.span(0, scheme.part_weights, 1):
-        shifted = weights[i] - offset
+        shifted = weights.values[i] - offset
         miss = shifted - scale * _nearest_level(shifted * inverse, scheme)
-        error = nl.fma(miss, miss, error)
+        error = nl.fma(miss * weights.importance[i], miss, error)
     return error
 
 
 @nl.device_function
-def _fit_part(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
-    reach, start = _signed_amax(weights, scheme.part_weights), _every(0)
+def _fit_part(weights: Weights, scheme: Scheme) -> tuple[Lanes, Lanes]:
+    values = weights.values
+    reach, start = _signed_amax(values, scheme.part_weights), _every(0)
     if scheme.offset_sign:
-        start, top = weights[0] if scheme.block_parts == 1 else start, weights[0]
+        start, top = values[0] if scheme.block_parts == 1 else start, values[0]
         for i in nl.span(0, scheme.part_weights, 1):
-            start, top = nl.at_most(weights[i], start), nl.at_least(weights[i], top)
+            start, top = nl.at_most(values[i], start), nl.at_least(values[i], top)
         reach = top - start
     best_scale, best_offset = reach / _far_end(scheme.levels), start
     least = _error(weights, best_scale, best_offset, scheme)
-    for attempt in nl.span(-_TRIES, _TRIES + 1, 1):
-        guess = reach / (_far_end(scheme.levels) + f32(attempt) * scheme.stride)
+    for attempt in nl.span(0, TRIES, 1):
+        guess = reach / (scheme.first_try + f32(attempt) * scheme.stride)
         scale, offset = _refit(weights, guess, start, scheme)
         error = _error(weights, scale, offset, scheme)
         best_scale = nl.select(least > error, scale, best_scale)
@@ -172,9 +195,9 @@ def _block_half(
 
 
 @nl.device_function
-def _block_power(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
+def _block_power(weights: Weights, scheme: Scheme) -> tuple[Lanes, Lanes]:
     """The largest magnitude lands between levels 8 and 16, as the MX specification has it."""
-    amax = _magnitude(_signed_amax(weights, scheme.part_weights))
+    amax = _magnitude(_signed_amax(weights.values, scheme.part_weights))
     exponent = nl.bitcast(nl.IntVec, amax) >> MANTISSA_BITS
     byte = nl.select(exponent > 4, exponent - 2, 2)
     return byte, nl.word_to_float(byte - 1 << MANTISSA_BITS)
@@ -182,7 +205,7 @@ def _block_power(weights: Pointer[Any], scheme: Scheme) -> tuple[Lanes, Lanes]:
 
 @nl.device_function
 def _choose_integers(
-    weights: Pointer[Any], wanted: Any, of_block: Any, scheme: Scheme
+    weights: Weights, wanted: Any, of_block: Any, scheme: Scheme
 ) -> tuple[Lanes, Lanes, Lanes]:
     """A part's integer scale and offset, and its squared error with them.
 
@@ -205,11 +228,11 @@ def _choose_integers(
 
 @nl.device_function
 def _write_codes(
-    weights: Pointer[Any], scale: Lanes, offset: Lanes, scheme: Scheme, codes: Pointer[Any]
+    weights: Weights, scale: Lanes, offset: Lanes, scheme: Scheme, codes: Pointer[Any]
 ) -> None:
     inverse = _ratio(_every(1), scale)
     for i in nl.span(0, scheme.part_weights, 1):
-        value = (weights[i] - offset) * inverse
+        value = (weights.values[i] - offset) * inverse
         if scheme.table_size:
             codes[i] = nl.truncate(_nearest_entry(value, scheme, 1))
         else:
@@ -217,19 +240,46 @@ def _write_codes(
 
 
 @nl.device_function
-def _clear_if_useless(weights: Pointer[Any], error: Lanes, scheme: Scheme, fields: Fields) -> None:
+def _clear_if_useless(weights: Weights, error: Lanes, scheme: Scheme, fields: Fields) -> None:
     """With an offset, or no level at zero, even the smallest halves can overshoot tiny weights."""
     squares = _every(0)
     for i in nl.span(0, scheme.block_parts * scheme.part_weights, 1):
-        squares = nl.fma(weights[i], weights[i], squares)
+        squares = nl.fma(weights.values[i] * weights.importance[i], weights.values[i], squares)
     is_useful = squares * f32(_WORTH_KEEPING) > error
     fields.scale[0] = nl.select(is_useful, fields.scale[0], 0)
     fields.offset[0] = nl.select(is_useful, fields.offset[0], 0)
 
 
 @nl.device_function
-def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
+def _fit_float_parts(weights: Weights, scheme: Scheme, fields: Fields) -> Lanes:
+    """NVFP4's. Its levels are not evenly spaced, so a scale up to twice the least may be best."""
+    size, zero = _every(0), _every(0)
+    for part in nl.span(0, scheme.block_parts, 1):
+        own = _part_of(weights, part, scheme)
+        wanted = _magnitude(_signed_amax(own.values, scheme.part_weights)) / scheme.levels.highest
+        nearest = nl.float_to_half(wanted / f32(e4m3.NVFP4_SCALE)) + 64 >> e4m3.HALF_SHIFT
+        size = nl.select(nearest > _LARGEST_E4M3, _every(_INFINITY), size)
+        best, least = nl.splat(nl.IntVec, 0), _error(own, zero, zero, scheme)
+        for step in nl.span(_FEWEST_STEPS, _MOST_STEPS + 1, 1):
+            bits = nearest + step
+            bits = nl.select(bits > 0, nl.select(bits <= _LARGEST_E4M3, bits, _LARGEST_E4M3), 1)
+            error = _error(own, _float_part_scale(bits), zero, scheme)
+            best, least = nl.select(least > error, bits, best), nl.at_most(error, least)
+        fields.part_scales[part], codes = best, fields.codes + part * scheme.part_weights
+        _write_codes(own, _float_part_scale(best), zero, scheme, codes)
+    return size
+
+
+@nl.device_function
+def _float_part_scale(bits: Lanes) -> Lanes:
+    return e4m3.part_bits_to_float(bits) * f32(e4m3.NVFP4_SCALE)
+
+
+@nl.device_function
+def fit_block(weights: Weights, scheme: Scheme, fields: Fields) -> Lanes:
     """Gives the sum of the block's floats' magnitudes, which is infinite if a half overflows."""
+    if scheme.has_float_parts:
+        return _fit_float_parts(weights, scheme, fields)
     scales, offsets, count = _for_each_part(), _for_each_part(), scheme.part_weights
     # Parts' integers make up for halves that are too large. A lone part only needs a scale above 0.
     coarse = i32(_COARSE_HALVES if scheme.block_parts > 1 else 0)
@@ -238,7 +288,7 @@ def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
         scales[0], offsets[0] = scale, _every(0)
     else:
         for part in nl.span(0, scheme.block_parts, 1):
-            scales[part], offsets[part] = _fit_part(weights + part * count, scheme)
+            scales[part], offsets[part] = _fit_part(_part_of(weights, part, scheme), scheme)
         fields.scale[0], scale = _block_half(
             scales, scheme.part_scales, f32(1), i32(max(coarse, 1)), scheme
         )
@@ -247,7 +297,7 @@ def fit_block(weights: Pointer[Any], scheme: Scheme, fields: Fields) -> Lanes:
     )
     error = _every(0)
     for part in nl.span(0, scheme.block_parts, 1):
-        own, wanted = weights + part * count, (scales[part], offsets[part])
+        own, wanted = _part_of(weights, part, scheme), (scales[part], offsets[part])
         part_scale, part_offset, part_error = _choose_integers(own, wanted, (scale, offset), scheme)
         error = error + part_error
         fields.part_scales[part] = nl.truncate(part_scale - scheme.part_scales.lowest)

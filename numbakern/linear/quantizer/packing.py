@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbakern.linear.formats import QUAD, Half, PowerOfTwo, byte_of
+from numbakern.linear.formats import GROUP, QUAD, WORD_BYTES, Half, PowerOfTwo, byte_of, one
+from numbakern.linear.formats.low_bits import TERNARY_RUNS, TQ2_0
+from numbakern.runtime import lang as nl
 
 
 class Packing(NamedTuple):
@@ -21,9 +23,14 @@ class Packing(NamedTuple):
     part_offsets: tuple[int, int]
 
 
-def _make_read_bits(field: Half | PowerOfTwo | None) -> Callable[..., Any]:
+def block_parts(format_: Any) -> int:
+    """A block whose parts have no scales of their own is fitted as one part."""
+    return 1 if format_.codes.part_scale is one else format_.block_groups * format_.codes.parts
+
+
+def _make_read_bits(field: Any) -> Callable[..., Any]:
     def read(unit: Any, block: int) -> Any:
-        if field is None:
+        if not isinstance(field, (Half, PowerOfTwo)):
             return 0
         at, mask = field.start + field.stride * block, 0xFFFF if isinstance(field, Half) else 0xFF
         return unit[at >> 2] >> 8 * (at & 3) & mask
@@ -36,7 +43,7 @@ def packing_of(format_: Any) -> Packing:
     codes, bits = format_.codes, np.arange(32 * format_.unit_words)
     units = np.zeros((format_.unit_words, len(bits) + 1), np.int64)  # the last has no bit set
     units[bits >> 5, bits] = 1 << (bits & 31)
-    parts = format_.unit_groups * codes.parts
+    parts = format_.unit_blocks * block_parts(format_)
     readers = (
         (lambda unit, i: byte_of(codes.quad(unit, i // QUAD), i), format_.unit_weights),
         (codes.part_scale, parts),
@@ -54,6 +61,23 @@ def packing_of(format_: Any) -> Packing:
 
     fields = np.abs(changes).argmax(axis=0)
     change = changes[fields, bits]
-    positions = np.log2(np.maximum(np.abs(change), 1))  # padding copies a bit, which nothing reads
+    positions = np.log2(np.maximum(np.abs(change), 1))
+    positions[change == 0] = 31  # no field reaches this bit, so padding is zero
     sources = np.stack([fields, positions, change < 0], axis=1).astype(np.int32)
     return Packing(sources, ends(format_.unit_weights), ends(format_.unit_weights + parts))
+
+
+def pack_ternary(data: np.ndarray) -> np.ndarray:
+    """TQ1_0's blocks from TQ2_0's. Its digits are no bit fields, so `packing_of` cannot serve."""
+    blocks = data.reshape(-1, TQ2_0.block_bytes)
+    planes, halves = blocks[:, :-2].reshape(-1, 2, 1, GROUP), blocks[:, -2:]
+    codes = (planes >> np.arange(0, 8, 2, dtype=np.uint8)[:, None] & 3).reshape(len(blocks), -1)
+    runs = []
+    for words, digits in TERNARY_RUNS:
+        run, codes = np.hsplit(codes, [digits * words * WORD_BYTES])
+        number = np.zeros((len(blocks), words * WORD_BYTES), np.uint16)
+        for digit in np.hsplit(run, digits):
+            number = 3 * number + digit
+        # The fraction is rounded up, so that tripling it never falls short of a digit.
+        runs.append(nl.ceil_div(number << 8, 3**digits).astype(np.uint8))
+    return np.hstack([*runs, halves])

@@ -32,13 +32,13 @@ class GgmlRows(NamedTuple):
     unit_words: i32
     block_bytes: i32
     lead: i32
+    packed_bits: i32
 
 
 def ggml_rows(data: Any, format_: Format) -> GgmlRows:
     block_bytes = format_.block_bytes if format_.lead else format_.unit_bytes
-    return GgmlRows(
-        data, data.shape[1], format_.unit_bytes, format_.unit_words, block_bytes, format_.lead
-    )
+    unit = format_.unit_bytes, format_.unit_words
+    return GgmlRows(data, data.shape[1], *unit, block_bytes, format_.lead, format_.packed_bits)
 
 
 def make_locate(tile_rows: int, piece: int) -> Callable[..., Any]:
@@ -70,13 +70,30 @@ def _position_in_blocks(ggml: GgmlRows, byte: i64) -> i64:
 
 
 @nl.device_function
+def _swap_bits(value: i64, mask: i64, distance: i64) -> i64:
+    """The bits under `mask` trade places with those `distance` above them."""
+    differences = (value >> distance ^ value) & mask
+    return value ^ differences ^ differences << distance
+
+
+@nl.device_function
+def _transpose_codes(ggml: GgmlRows, word: i64, value: i64) -> i64:
+    """Move code i of a word's packed codes to byte ``i % 4``. Doing it again moves it back."""
+    if not ggml.packed_bits or word == ggml.unit_words - 1:
+        return value
+    if ggml.packed_bits == 1:
+        return _swap_bits(_swap_bits(value, 0x00AA00AA, 7), 0x0000CCCC, 14)
+    return _swap_bits(_swap_bits(value, 0x00CC00CC, 6), 0x0000F0F0, 12)
+
+
+@nl.device_function
 def repack_word(
     ggml: GgmlRows, row: i64, unit: i64, word: i64, tiled: Pointer[u32], into_tiles: i32
 ) -> None:
     """Copy a word of a row that exists between ggml's layout and `tiled`, either way."""
     start = unit * ggml.unit_bytes
     blocks, left = ggml.data + (row * ggml.row_bytes + start), ggml.row_bytes - start
-    value = 0 if into_tiles else i64(tiled[0])
+    value = 0 if into_tiles else _transpose_codes(ggml, word, i64(tiled[0]))
     for byte in nl.unroll(WORD_BYTES):
         at = _position_in_blocks(ggml, WORD_BYTES * word + byte)
         if at < left and into_tiles:
@@ -84,4 +101,4 @@ def repack_word(
         elif at < left:
             blocks[at] = value >> 8 * byte
     if into_tiles:
-        tiled[0] = value
+        tiled[0] = _transpose_codes(ggml, word, value)

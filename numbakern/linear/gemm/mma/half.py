@@ -75,7 +75,7 @@ def _make_raise_exponent(format_: Any, tile_tokens: int) -> Callable[..., Any]:
 def _make_unpack(format_: Any) -> Callable[..., Any]:
     spec, decoder, locate = format_.codes, decoder_of(format_), mma.make_locate_quad(format_)
     codes, scale, offset = decoder.signed_codes, decoder.scale, decoder.offset
-    part_scale, part_offset, parts = spec.part_scale, spec.part_offset, spec.parts
+    part_factor, part_offset, parts = decoder.part_factor, spec.part_offset, spec.parts
     block_groups, sign = format_.block_groups, spec.sign_bit
     one_unit, read_own_unit = mma.make_read_own_unit(format_)
 
@@ -95,7 +95,7 @@ def _make_unpack(format_: Any) -> Callable[..., Any]:
         read_own_unit(units, own)
         for number in nl.unroll(parts):
             part = group * parts + number
-            factor = scale(own, block) * _inverse(exponent) * nl.to_float(part_scale(own, part))
+            factor = scale(own, block) * _inverse(exponent) * part_factor(own, part)
             shift = offset(own, block) * _inverse(exponent) * nl.to_float(part_offset(own, part))
             mma.share(shared, number, nl.floats_to_halves(factor, shift))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from numbakern.linear.formats import GROUP, QUAD, Format
 from numbakern.linear.formats.decoding import make_read_weights
+from numbakern.linear.formats.e4m3 import F8_E4M3
 from numbakern.linear.formats.floats import BF16, F16
 from numbakern.linear.gemm import mma
 from numbakern.runtime import lang as nl
@@ -62,5 +63,6 @@ def _make_add_group(tile_tokens: int, gap: int, has_tails: bool) -> Callable[...
 
 
 def float_main_loop(format_: Format, tile_tokens: int) -> mma.MainLoop:
-    add_group = _make_add_group(tile_tokens, mma.quad_gap(format_), format_ not in (F16, BF16))
+    has_tails = format_ not in (F16, BF16, F8_E4M3)
+    add_group = _make_add_group(tile_tokens, mma.quad_gap(format_), has_tails)
     return mma.MainLoop(mma.LANE_QUADS * QUAD, 0, _make_unpack(format_), add_group)
