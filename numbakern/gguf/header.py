@@ -14,16 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbakern.gguf.metadata import ARRAY, DEEPEST_ARRAY, NUMBERS, STRING, with_kind
 from numbakern.linear.formats.ggml import block_of
 from numbakern.runtime import lang as nl
 
-#: Each type of number, by its id, as `struct` and NumPy both spell it.
-_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 #: ggml computes on 4 dimensions, but files also hold such things as 5-D convolution kernels.
-_MOST_DIMENSIONS = 16
-_DEEPEST_ARRAY, _USUAL_ALIGNMENT = 8, 32
+MOST_DIMENSIONS = 16
+USUAL_ALIGNMENT = 32
 #: No bytes bound the other sizes of an empty tensor. Beyond this product, they are damage.
 _LARGEST_EMPTY = 1 << 36
 
@@ -72,24 +70,27 @@ class _Reader:
         return self._take(length).decode(errors="surrogateescape")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _NUMBERS:
-            return self.numbers(_NUMBERS[kind])[0]
-        if kind == _STRING:
+        if kind in NUMBERS:
+            return with_kind(self.numbers(NUMBERS[kind])[0], kind)
+        if kind == STRING:
             return self.string()
-        if kind != _ARRAY:
+        if kind != ARRAY:
             raise self.damaged(f"its metadata has a value of the unknown type {kind}")
-        if depth == _DEEPEST_ARRAY:
+        if depth == DEEPEST_ARRAY:
             raise self.damaged(f"its metadata has arrays over {depth} deep")
         kind, count = self.numbers("IQ")
-        if kind in _NUMBERS:
-            dtype = np.dtype(f"<{_NUMBERS[kind]}")
-            return np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+        if kind in NUMBERS:
+            dtype = np.dtype(f"<{NUMBERS[kind]}")
+            values = np.frombuffer(self._take(count * dtype.itemsize), dtype)
+            return with_kind(values.tolist(), kind)
+        if kind not in (STRING, ARRAY):
+            raise self.damaged(f"its metadata has an array of the unknown type {kind}")
         self.require(self.at + _LENGTH.size * count, f"an array of {count} values")
-        return [self.value(kind, depth + 1) for _ in range(count)]
+        return with_kind([self.value(kind, depth + 1) for _ in range(count)], kind)
 
     def tensor(self) -> Tensor:
         name, (dimensions,) = self.string(), self.numbers("I")
-        if dimensions > _MOST_DIMENSIONS:
+        if dimensions > MOST_DIMENSIONS:
             raise self.damaged(f"tensor {name!r} has {dimensions} dimensions")
         *sizes, ggml_id, offset = self.numbers("Q" * dimensions + "IQ")
         return Tensor(name, ggml_id, tuple(reversed(sizes)) or (1,), offset)
@@ -146,8 +147,9 @@ def read_header(path: Path, data: Any) -> tuple[dict[str, Any], list[Tensor]]:
             raise reader.damaged(f"its metadata has {key!r} twice")
         metadata[key] = reader.value(*reader.numbers("I"))
     tensors = [reader.tensor() for _ in range(tensor_count)]
-    alignment = metadata.get("general.alignment", _USUAL_ALIGNMENT)
-    if type(alignment) is not int or alignment < 1 or alignment & alignment - 1:
+    alignment = metadata.get("general.alignment", USUAL_ALIGNMENT)
+    is_integer = isinstance(alignment, int) and not isinstance(alignment, bool)
+    if not is_integer or alignment < 1 or alignment & alignment - 1:
         raise reader.damaged(f"its alignment is {alignment!r}; expected a power of two")
     for tensor in tensors:
         if tensor.start % alignment:

@@ -34,6 +34,12 @@ class Part(NamedTuple):
     tensors: list[Tensor]
 
 
+def check_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"path is of type {type(path).__name__}; expected a file's path")
+    return Path(path)
+
+
 def _map_part(path: Path) -> Part:
     with path.open("rb") as file:
         stamp = Stamp.of(file.fileno())

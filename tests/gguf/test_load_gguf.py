@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numbakern as nk
+from numbakern.linear import QuantizedExperts
 from tests.linear import reference
 from tests.linear.reference import random_weights
 from tests.runtime.subprocesses import run_code
@@ -70,6 +71,7 @@ def test_every_kind_of_tensor_loads(device, path):
     np.testing.assert_array_equal(
         device.numpy(model["packed_vector"]), reference.decode(MATRICES["q8_0"], "q8_0")[0]
     )
+    assert isinstance(model["experts"], QuantizedExperts)
     assert [expert.shape for expert in model["experts"]] == [(3, 256)] * 2
     np.testing.assert_array_equal(device.numpy(model["experts"][1].to_ggml()), MATRICES["q4_k"][3:])
 
@@ -193,8 +195,7 @@ def test_any_damage_gives_tensors_or_a_value_error(tmp_path_factory, damage):
         return
     for name in model:
         with contextlib.suppress(ValueError):
-            tensors = model[name] if isinstance(model[name], tuple) else [model[name]]
-            assert sum(tensor.nbytes for tensor in tensors) < len(whole)
+            assert model[name].nbytes < len(whole)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -211,6 +212,9 @@ def test_a_tensor_is_read_when_used_and_then_held_once(tmp_path):
     w = model["ones"]
     assert mapped_bytes() < 0.15 * w.nbytes
     assert (nk.quantized_linear(np.ones(4096, np.float32), w) == 4096).all()
+    assert mapped_bytes() < 0.15 * w.nbytes
+    model = nk.load_gguf(path)
+    model.read("ones").to_ggml()
     assert mapped_bytes() < 0.15 * w.nbytes
 
 

@@ -26,7 +26,34 @@ GGML_ERRORS = {
     "iq4_nl": (0.07642, 0.1004, 0.1085),
     "iq4_xs": (0.077, 0.1017, 0.1097),
     "mxfp4": (0.1138, 0.1387, 0.1485),
+    "nvfp4": (0.1032, 0.09005, 0.09323),
+    "q2_0": (0.7202, 0.6826, 0.668),
+    "tq2_0": (0.8098, 0.796, 0.7925),
+    "tq1_0": (0.8098, 0.796, 0.7925),
+    "q1_0": (0.602, 0.7667, 0.7908),
 }
+#: The same given `IMPORTANCE`, by which the squares of errors and weights are then multiplied.
+GGML_WEIGHTED_ERRORS = {
+    "q8_0": (0.005381, 0.009515, 0.00905),
+    "q5_1": (0.0265, 0.0384, 0.02993),
+    "q5_0": (0.03513, 0.06225, 0.06651),
+    "q4_1": (0.05418, 0.07606, 0.06352),
+    "q4_0": (0.07147, 0.1188, 0.1284),
+    "q6_k": (0.01469, 0.0252, 0.02384),
+    "q5_k": (0.02909, 0.04333, 0.03054),
+    "q4_k": (0.05538, 0.07944, 0.06366),
+    "q3_k": (0.1202, 0.1704, 0.1737),
+    "q2_k": (0.198, 0.2521, 0.2139),
+    "iq4_nl": (0.06257, 0.09108, 0.09283),
+    "iq4_xs": (0.06345, 0.09298, 0.09479),
+    "mxfp4": (0.1135, 0.1424, 0.1509),
+    "nvfp4": (0.1054, 0.09468, 0.09686),
+    "q2_0": (0.7299, 0.7213, 0.667),
+    "tq2_0": (0.8213, 0.8268, 0.8005),
+    "tq1_0": (0.8213, 0.8268, 0.8005),
+    "q1_0": (0.5996, 0.752, 0.7907),
+}
+IMPORTANCE = np.random.RandomState(1).lognormal(0, 1.5, 1024).astype(np.float32)
 
 
 def distributions():
@@ -36,14 +63,85 @@ def distributions():
     return [values.astype(np.float32) for values in found]
 
 
-def round_trip(values, qtype):
-    return reference.decode(nk.quantize(values, qtype).to_ggml(), qtype)
+def round_trip(values, qtype, importance=None):
+    return reference.decode(nk.quantize(values, qtype, importance=importance).to_ggml(), qtype)
 
 
 @pytest.mark.parametrize("qtype", GGML_ERRORS)
 def test_the_error_is_within_2_percent_of_ggmls(qtype):
     for values, error in zip(distributions(), GGML_ERRORS[qtype], strict=True):
         assert reference.relative_error(round_trip(values, qtype), values) < 1.02 * error
+
+
+@pytest.mark.parametrize("qtype", GGML_WEIGHTED_ERRORS)
+def test_the_weighted_error_is_within_2_percent_of_ggmls(qtype):
+    roots = np.sqrt(IMPORTANCE)
+    for values, error in zip(distributions(), GGML_WEIGHTED_ERRORS[qtype], strict=True):
+        found = round_trip(values, qtype, IMPORTANCE)
+        assert reference.relative_error(found * roots, values * roots) < 1.02 * error
+
+
+@pytest.mark.parametrize("qtype", ["q4_0", "q4_1", "q4_k", "q6_k", "nvfp4"])
+def test_inputs_without_importance_keep_their_weights(qtype):
+    values = distributions()[1]
+    plain = round_trip(values, qtype)
+    for alike in (0, 1e-300, 1e300):
+        np.testing.assert_array_equal(round_trip(values, qtype, np.full(1024, alike)), plain)
+    some = round_trip(values, qtype, np.arange(1024) % 256 // 128)
+    assert reference.relative_error(some, values) < 1.3 * reference.relative_error(plain, values)
+
+
+@pytest.mark.parametrize(
+    ("shape", "importance", "message"),
+    [
+        ((2, 32), np.ones(31), r"shape \(31,\); expected \(32,\) to"),
+        ((2, 32), np.ones((2, 32)), r"shape \(2, 32\); expected \(32,\) to"),
+        ((3, 2, 32), np.ones((2, 32)), r"expected \(32,\) or \(3, 32\)"),
+        ((2, 32), [1] * 31 + [-1], "importance has -1.0"),
+        ((2, 32), np.full(32, np.nan), "importance has nan"),
+        ((2, 32), np.full(32, np.inf), "importance has inf"),
+        ((1, 1, 2, 32), None, "expected a 2-D or 3-D array"),
+    ],
+)
+def test_bad_importance_is_refused(shape, importance, message):
+    with pytest.raises(ValueError, match=message):
+        nk.quantize(np.ones(shape), "q4_0", importance=importance)
+
+
+@pytest.mark.parametrize("shape", [None, (64,), (3, 64)])
+def test_a_stack_is_its_experts_matrices(device, shape):
+    rng = np.random.default_rng(0)
+    values, importance = rng.standard_normal((64, 3, 5), np.float32), shape and rng.random(shape)
+    on_device = shape and device.array(importance)
+    stack = nk.quantize(device.array(values).transpose(1, 2, 0), "q4_1", importance=on_device)
+    assert stack.shape == (3, 5, 64) and stack.device.startswith(device.name)
+    for expert, matrix in enumerate(stack):
+        own = shape and np.broadcast_to(importance, (3, 64))[expert]
+        alone = nk.quantize(values[:, expert].T, "q4_1", importance=own)
+        np.testing.assert_array_equal(device.numpy(matrix.to_ggml()), alone.to_ggml())
+    values[0, 2, 4] = np.nan
+    with pytest.raises(ValueError, match="in row 4 of expert 2"):
+        nk.quantize(values.transpose(1, 2, 0), "q4_1")
+
+
+@pytest.mark.parametrize("qtype", ["q2_0", "tq2_0", "tq1_0", "q1_0"])
+def test_ternary_and_binary_weights_lose_nothing(qtype):
+    levels = [-0.375, 0.375] if qtype == "q1_0" else [-0.375, 0, 0.375]
+    values = np.random.default_rng(0).choice(levels, (20, 512))
+    np.testing.assert_array_equal(round_trip(values, qtype), values)
+
+
+def test_nvfp4_scales_are_never_signed_or_nan():
+    values = distributions()[1] * np.logspace(-8, 1, 64)[:, None]
+    values[-1, 0] = 6 * 448
+    assert nk.quantize(values, "nvfp4").to_ggml().reshape(-1, 36)[:, :4].max() == 0x7E
+
+
+def test_f8_is_the_nearest_value():
+    every = reference.decode(np.arange(0x7F, dtype=np.uint8), "f8_e4m3")
+    values = np.random.default_rng(0).lognormal(0, 3, (4, 100)).clip(0, 448).astype(np.float32)
+    nearest = every[np.abs(values[..., None] - every).argmin(axis=-1)]
+    np.testing.assert_array_equal(round_trip(-values, "f8_e4m3"), -nearest)
 
 
 @pytest.mark.parametrize("qtype", ["q8_0", "f32", "f16", "bf16"])
@@ -65,7 +163,7 @@ def test_a_block_gets_the_same_bytes_wherever_it_lies(qtype, rows, blocks, seed)
     np.testing.assert_array_equal(nk.quantize(values, qtype).to_ggml(), alone.reshape(rows, -1))
 
 
-@pytest.mark.parametrize("qtype", GGML_ERRORS)
+@pytest.mark.parametrize("qtype", sorted(GGML_ERRORS.keys() - {"q1_0"}))  # which has no zero
 def test_flat_blocks_and_lone_weights(qtype):
     values = np.zeros((6, 256), np.float32)
     values[1], values[2], values[3, 77], values[4, 200], values[5] = 3, -3, 3, -3, 1e-44
@@ -137,7 +235,7 @@ def test_a_long_matrix_goes_in_chunks_and_shows_progress(monkeypatch, terminal):
 
 
 @pytest.mark.parametrize("weight", [np.nan, np.inf, -np.inf, 5e8, -3e38])
-@pytest.mark.parametrize("qtype", ["f16", *GGML_ERRORS])
+@pytest.mark.parametrize("qtype", ["f16", "f8_e4m3", *GGML_ERRORS])
 def test_what_a_type_cannot_hold_is_refused(qtype, weight):
     values = np.ones((19, 256), np.float32)
     values[17, 40] = weight
@@ -148,7 +246,9 @@ def test_what_a_type_cannot_hold_is_refused(qtype, weight):
         nk.quantize(values, qtype)
 
 
-@pytest.mark.parametrize("qtype", ["iq2_xxs", "iq3_xxs", "iq3_s"])
+@pytest.mark.parametrize(
+    "qtype", ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+)
 def test_grid_types_are_refused_by_name(qtype):
     with pytest.raises(ValueError, match=f"'{qtype}', which has no quantizer"):
         nk.quantize(np.ones((1, 256)), qtype)
@@ -157,5 +257,5 @@ def test_grid_types_are_refused_by_name(qtype):
 def test_partial_blocks_are_refused_and_no_blocks_are_not():
     with pytest.raises(ValueError, match="rows of 33; expected a multiple of 32"):
         nk.quantize(np.ones((1, 33)), "q8_0")
-    for shape in ((0, 256), (3, 0)):
+    for shape in ((0, 256), (3, 0), (0, 3, 256), (2, 0, 256)):
         assert nk.quantize(np.ones(shape), "q4_k").shape == shape

@@ -49,8 +49,8 @@ def test_rows_that_do_not_fill_a_tile(results, rows):
 
 
 def test_a_type_without_a_kernel_is_named_when_the_layer_is_built(device):
-    with pytest.raises(ValueError, match="IQ1_S, which has no kernel"):
-        nk.QuantizedMatrix(device.xp.zeros((1, 50), np.uint8), gguf.GGMLQuantizationType.IQ1_S)
+    with pytest.raises(ValueError, match="Q8_K, which has no kernel"):
+        nk.QuantizedMatrix(device.xp.zeros((1, 292), np.uint8), gguf.GGMLQuantizationType.Q8_K)
 
 
 def test_packed_bytes_are_not_taken_for_weights(device):

@@ -169,8 +169,12 @@ def _fit_part(weights: Weights, scheme: Scheme) -> tuple[Lanes, Lanes]:
         reach = top - start
     best_scale, best_offset = reach / _far_end(scheme.levels), start
     least = _error(weights, best_scale, best_offset, scheme)
-    for attempt in nl.span(0, TRIES, 1):
+    for attempt in nl.span(0, TRIES + 2, 1):
         guess = reach / (scheme.first_try + f32(attempt) * scheme.stride)
+        if attempt == TRIES and not scheme.offset_sign:  # the levels' other end
+            guess = reach / -_far_end(scheme.levels)
+        elif attempt >= TRIES:  # the best so far, once more
+            guess, start = best_scale, best_offset
         scale, offset = _refit(weights, guess, start, scheme)
         error = _error(weights, scale, offset, scheme)
         best_scale = nl.select(least > error, scale, best_scale)
