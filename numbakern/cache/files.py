@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from numbakern.cache.pages import is_mapped, read_ahead
 from numbakern.cache.table import EmbeddingTable
 from numbakern.runtime.host.checks import check_flag
 from numbakern.runtime.host.files import replacing
@@ -57,6 +58,7 @@ def save_tables(path: str | os.PathLike[str], tables: Mapping[str, EmbeddingTabl
     import gguf
 
     path, tables = _check_path(path), check_named_tables(tables)
+    mapped = {table for table in tables.values() if is_mapped(table.data)}
     pieces = [
         (table, slice(start, start + step))
         for table in tables.values()
@@ -84,6 +86,8 @@ def save_tables(path: str | os.PathLike[str], tables: Mapping[str, EmbeddingTabl
         for table, rows in with_progress(pieces, "Saving tables"):
             if rows.start == 0:
                 writer.write_padding(file, file.tell())
+            if table in mapped:
+                read_ahead(table.data[rows])
             file.write(np.ascontiguousarray(table.data[rows]))
         writer.write_padding(file, file.tell())
 
