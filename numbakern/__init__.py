@@ -9,7 +9,7 @@ from numbakern.runtime.jit import disk_cache as _  # noqa: F401  # isort: skip
 from numbakern import cache, sampling
 from numbakern.cache import EmbeddingCache, EmbeddingTable
 from numbakern.cache.files import load_tables, save_tables
-from numbakern.gguf import load_gguf
+from numbakern.gguf import load_gguf, load_importance, save_gguf
 from numbakern.linear import (
     QuantizedExperts,
     QuantizedMatrix,
@@ -34,11 +34,13 @@ __all__ = [
     "dequantize",
     "get_num_threads",
     "load_gguf",
+    "load_importance",
     "load_tables",
     "quantize",
     "quantized_linear",
     "sample",
     "sampling",
+    "save_gguf",
     "save_tables",
     "set_num_threads",
 ]
