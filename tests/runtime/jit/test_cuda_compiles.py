@@ -1,10 +1,13 @@
 """Every CUDA kernel compiles, for Turing, Ada, Hopper and Blackwell, with no GPU present."""
 
+import itertools
+import os
 import re
 
 import pytest
 
 from numbakern.inventory import every_kernel
+from numbakern.linear.formats.ggml import FORMATS
 from numbakern.runtime import jit
 from numbakern.runtime.jit.cuda import to_cubin
 from tests.runtime.subprocesses import run_code
@@ -12,15 +15,30 @@ from tests.runtime.subprocesses import run_code
 pytestmark = pytest.mark.compiles_cuda
 
 KERNELS = every_kernel(jit.CudaKernel)
+#: From capability 10.0 on, NVVM is a newer compiler.
+CAPABILITIES = [(7, 5), (8, 9), (9, 0), (12, 0)]
+#: A format of each kind: K-quant, small blocks, grid, and floats.
+FULLY_COMPILED = {"q4_k", "q5_0", "iq3_s", "f16", "f8_e4m3"}
 
 
 def test_every_family_has_kernels():
     assert {name.split(".")[0] for name in KERNELS} == {"sampling", "linear", "cache", "runtime"}
 
 
-# From capability 10.0 on, NVVM is a newer compiler.
-@pytest.mark.parametrize("capability", [(7, 5), (8, 9), (9, 0), (12, 0)], ids=str)
-@pytest.mark.parametrize("name", sorted(KERNELS))
+def kernels_and_capabilities():
+    """Formats share their main loops, so most formats' kernels take the capabilities in turns."""
+    turns = {
+        format_.name: itertools.cycle(CAPABILITIES[at % 4 :] + CAPABILITIES[: at % 4])
+        for at, format_ in enumerate(FORMATS)
+        if format_.name not in FULLY_COMPILED and not os.environ.get("COMPILE_EVERYTHING")
+    }
+    for name in sorted(KERNELS):
+        in_turn = [next(turns[word]) for word in name.split("-") if word in turns]
+        for capability in in_turn[:1] or CAPABILITIES:
+            yield pytest.param(name, capability, id=f"{name}-{capability}")
+
+
+@pytest.mark.parametrize(("name", "capability"), list(kernels_and_capabilities()))
 def test_a_kernel_compiles_to_machine_code(name, capability):
     ptx = KERNELS[name].ptx(capability)
     assert to_cubin(ptx, capability).startswith(b"\x7fELF")
