@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-_MODULES = ("numbakern", "numbakern.sampling", "numbakern.cache")
+_MODULES = ("numbakern", "numbakern.sampling", "numbakern.cache", "numbakern.distributed")
 _SECTION = re.compile(r"^(Args|Returns|Raises|Example):\n((?:    .*\n?)+)", re.MULTILINE)
 _OPENING = """\
 # API reference

@@ -6,7 +6,7 @@ The arrays choose the device. Importing this compiles nothing and loads nothing 
 # First, so that it sees the sources as they are when the rest is imported.
 from numbakern.runtime.jit import disk_cache as _  # noqa: F401  # isort: skip
 
-from numbakern import cache, sampling
+from numbakern import cache, distributed, sampling
 from numbakern.cache import EmbeddingCache, EmbeddingTable
 from numbakern.cache.files import load_tables, save_tables
 from numbakern.gguf import load_gguf, load_importance, save_gguf
@@ -32,6 +32,7 @@ __all__ = [
     "__version__",
     "cache",
     "dequantize",
+    "distributed",
     "get_num_threads",
     "load_gguf",
     "load_importance",

@@ -15,7 +15,7 @@ def _modules() -> Iterator[ModuleType]:
     """Of the GPU's host code, only the modules with kernels load without a GPU."""
     for name in ("cpu.thread_pool", "cuda.launching", "cuda.copying"):
         yield importlib.import_module(f"numbakern.runtime.host.{name}")
-    for family in ("sampling", "linear", "cache"):
+    for family in ("sampling", "linear", "cache", "distributed"):
         package = importlib.import_module(f"numbakern.{family}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             yield importlib.import_module(module.name)

@@ -26,10 +26,10 @@ def describe(name, value):
 
 
 def public_lines():
-    modules = {"nk": nk, "nk.sampling": nk.sampling, "nk.cache": nk.cache}
+    modules = {f"nk.{name}": getattr(nk, name) for name in ("sampling", "cache", "distributed")}
     return [
         line
-        for prefix, module in modules.items()
+        for prefix, module in {"nk": nk, **modules}.items()
         for name in sorted(module.__all__)
         for line in describe(f"{prefix}.{name}", getattr(module, name))
     ]

@@ -22,7 +22,8 @@ FULLY_COMPILED = {"q4_k", "q5_0", "iq3_s", "f16", "f8_e4m3"}
 
 
 def test_every_family_has_kernels():
-    assert {name.split(".")[0] for name in KERNELS} == {"sampling", "linear", "cache", "runtime"}
+    folders = {name.split(".")[0] for name in KERNELS}
+    assert folders == {"sampling", "linear", "cache", "distributed", "runtime"}
 
 
 def kernels_and_capabilities():
