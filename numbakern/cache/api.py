@@ -24,7 +24,7 @@ from numbakern.cache.storage.geometry import check_list, make_geometry
 from numbakern.cache.storage.updates import new_storage, write_through
 from numbakern.cache.table import EmbeddingTable, is_writable
 from numbakern.runtime import lang as nl
-from numbakern.runtime.dtypes import FLOAT64, FLOATS, INT64, INTEGERS, computed_as
+from numbakern.runtime.dtypes import FLOAT64, FLOATS, INTEGERS, computed_as
 from numbakern.runtime.host.arrays import is_torch
 from numbakern.runtime.host.buffer import Array, Buffer
 from numbakern.runtime.host.checks import (
@@ -185,15 +185,11 @@ class EmbeddingCache:
             output = Output(
                 context, out, shape, dtype, computed_as(dtype), (indices, offsets, weights)
             )
-            storage, backend = self._storage, BACKENDS[context]
+            storage, backend, widest = self._storage, BACKENDS[context], self._dims[-1]
+            skipped = means_bytes(self._features)
+            size = skipped + backend.pool_bytes(indices.size, bags, widest, code)
             args, spare = pipeline.begin(
-                context,
-                storage,
-                storage.features,
-                indices,
-                offsets,
-                batch,
-                means_bytes(self._features),
+                context, storage, storage.features, indices, offsets, batch, size
             )
             with context.holding(storage.lock), storage.serialized(context):
                 if self._raises:
@@ -205,7 +201,7 @@ class EmbeddingCache:
                     pooling = Pooling(factors, nl.floats(output.target), shape[1], code, spare)
                     if code == BY_FEATURE:
                         launch_store_means(context, spare, means, self._features)
-                    backend.launch_pool(context, args.request, pooling, bags, self._dims[-1])
+                    backend.launch_pool(context, args, pooling, bags, widest, spare + skipped)
             return output.deliver()
 
     @planned_for("self")
@@ -274,9 +270,8 @@ class EmbeddingCache:
         storage = self._storage
         with context_on(self._device) as context:
             _refuse_capture(context, "warm is called", "it before or after")
-        lists = row_lists.read_rows_by_table("rows", rows, self._tables)
-        wanted = [np.empty(0, INT64) if some is None else some for some in lists]
-        for request in row_lists.warming_requests(wanted):
+        lists = list(row_lists.read_rows_by_table("rows", rows, self._tables))
+        for request in row_lists.warming_requests(self._geometry, self._tables, lists):
             with context_on(self._device) as context:
                 indices, offsets = map(context.upload, request)
                 args, _ = pipeline.begin(

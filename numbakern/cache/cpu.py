@@ -7,6 +7,6 @@ from numbakern.cache.fbgemm.cpu import (
     launch_fbgemm_probe,
     launch_linearize,
 )
-from numbakern.cache.pool.cpu import launch_pool
+from numbakern.cache.pool.cpu import launch_pool, pool_bytes
 from numbakern.cache.populate.cpu import launch_populate
 from numbakern.cache.probe.cpu import launch_begin, launch_check, launch_probe, read_missing_pages

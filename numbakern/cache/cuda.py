@@ -7,7 +7,7 @@ from numbakern.cache.fbgemm.cuda import (
     launch_fbgemm_probe,
     launch_linearize,
 )
-from numbakern.cache.pool.cuda import launch_pool
+from numbakern.cache.pool.cuda import launch_pool, pool_bytes
 from numbakern.cache.populate.cuda import launch_populate
 from numbakern.cache.populate.staging import read_missing_pages, stage_rows
 from numbakern.cache.probe.cuda import launch_begin, launch_check, launch_probe

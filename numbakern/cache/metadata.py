@@ -39,8 +39,8 @@ SET_BYTES = {
 
 #: Places in `State.counters`. The first four are the statistics.
 HITS, MISSES, ROWS_FETCHED, BAD_INPUTS, CLOCK = range(5)
-#: The rest tell the host about one call's bad input.
-FIRST_BAD_OFFSET, FIRST_BAD_INDEX, COUNTERS = range(5, 8)
+#: The rest tell of one call's bad input.
+FIRST_BAD_OFFSET, FIRST_BAD_INDEX, HAS_BAD_OFFSET, COUNTERS = range(5, 9)
 #: `FIRST_BAD_OFFSET` and `FIRST_BAD_INDEX` when there is none.
 NOWHERE = 2**62
 
@@ -85,11 +85,10 @@ def set_and_tag(key: i64, sets: i64) -> tuple[i32, u32]:
     return i32(number if number < sets else number - sets), tag
 
 
-def key_of(set_indices: np.ndarray, tags: np.ndarray, sets: int) -> np.ndarray:
-    """The inverse of `set_and_tag`, for host arrays of int64 and uint32."""
-    mixed: Any = hash32(cast(Any, tags))
-    starts = mixed.astype(np.int64) * sets >> 32
-    return tags.astype(np.int64) * sets + (set_indices - starts) % sets
+def first_sets(tags: np.ndarray, sets: int) -> np.ndarray:
+    """On the host, the start that `set_and_tag` picks for each tag."""
+    mixed: Any = hash32(cast(Any, tags.astype(np.uint32)))
+    return mixed.astype(np.int64) * sets >> 32
 
 
 @nl.device_function

@@ -14,10 +14,12 @@ from numbakern.runtime.lang import Pointer, i32, i64, u8
 BUCKETS = 1024
 #: Places in `Misses.control`, after the buckets' sizes.
 MISS_COUNT, FETCH_COUNT, IS_DEDUPLICATED, PEEK_AGAIN = range(BUCKETS, BUCKETS + 4)
+#: On a GPU, the sets with very many misses, and the pieces of very long bags.
+CROWDED_SETS, BAG_PIECES = range(BUCKETS + 4, BUCKETS + 6)
 #: These take two words each.
-NEXT_PIECE, PROGRESS, CONTROL_WORDS = range(BUCKETS + 4, BUCKETS + 10, 2)
+NEXT_PIECE, PROGRESS, POOL_PROGRESS, CONTROL_WORDS = range(BUCKETS + 6, BUCKETS + 14, 2)
 #: For each miss: its entries in the two half-full hash tables, and in arrays of each width.
-_HASH_ENTRIES, _INT64_ARRAYS, _INT32_ARRAYS = 4, 4, 7
+_HASH_ENTRIES, _INT64_ARRAYS, _INT32_ARRAYS = 4, 4, 8
 _BYTES_PER_MISS = 4 * _HASH_ENTRIES + 8 * _INT64_ARRAYS + 4 * _INT32_ARRAYS + 1
 
 
@@ -42,8 +44,9 @@ class Misses(NamedTuple):
     representatives: Pointer[i32]  # the miss that stands for all with its key
     links: Pointer[i32]  # the next representative in its set's chain
     slots: Pointer[i32]  # the slot that a representative was assigned, or NONE
-    ranks: Pointer[i32]  # on a GPU, its order in its bucket
+    ranks: Pointer[i32]  # on a GPU, the length of a head's chain; later its order in its bucket
     fetch_order: Pointer[i32]  # on a GPU, the misses with slots, by bucket
+    crowds: Pointer[i32]  # on a GPU, a crowded head's number among those
     is_head: Pointer[u8]  # whether its set's chain starts with it
 
 
@@ -79,6 +82,7 @@ def misses_in(scratch: Scratch) -> Misses:
         slots=narrow + 4 * n,
         ranks=narrow + 5 * n,
         fetch_order=narrow + 6 * n,
+        crowds=narrow + 7 * n,
         is_head=nl.cast(narrow + _INT32_ARRAYS * n, u8),
     )
 
@@ -93,6 +97,6 @@ def record_miss(
     """
     misses.positions[number], misses.keys[number], misses.sets[number] = position, key, set_index
     misses.sources[number], misses.sizes[number], misses.priorities[number] = source, size, 1
-    misses.links[number], misses.slots[number] = NONE, NONE
+    misses.links[number], misses.slots[number], misses.ranks[number] = NONE, NONE, 0
     for i in nl.unroll(_HASH_ENTRIES):
         misses.hash_tables[_HASH_ENTRIES * number + i] = NONE

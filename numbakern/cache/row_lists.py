@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.cache.metadata import MOST_TAGS, WAYS, key_of
+from numbakern.cache.metadata import MOST_TAGS, WAYS, first_sets
 from numbakern.cache.storage.geometry import Geometry, check_list
 from numbakern.cache.table import EmbeddingTable
 from numbakern.runtime import lang as nl
@@ -65,21 +65,46 @@ def cached_rows(
     """Each table's rows, the most used or most recent first. `arrays` has the metadata's bytes."""
     tags = arrays["tags"].view(UINT32)
     slots = np.flatnonzero(tags != MOST_TAGS)
-    keys = key_of(slots // WAYS, tags[slots], geometry.sets)
+    held, sets = tags[slots].astype(INT64), geometry.sets
+    keys = held * sets + (slots // WAYS - first_sets(held, sets)) % sets
     ranks = [keys, np.uint32(now % 2**32) - arrays["stamps"].view(UINT32)[slots]]
     if "uses" in arrays:
         ranks.append(~arrays["uses"].view(UINT32)[slots])
-    ends = np.cumsum(
-        [table.rows * (key >= 0) for table, key in zip(tables, geometry.first_keys, strict=True)]
-    )
+    return _rows_by_table(geometry, tables, keys[np.lexsort(ranks)])
+
+
+def _rows_by_table(
+    geometry: Geometry, tables: Sequence[EmbeddingTable], keys: np.ndarray
+) -> list[np.ndarray]:
+    """They keep their order."""
+    firsts = np.array(geometry.first_keys)
+    ends = np.where(firsts < 0, 0, [table.rows for table in tables]).cumsum()
     numbers = ends.searchsorted(keys, side="right")
-    rows = (keys - np.take(geometry.first_keys, numbers))[np.lexsort([*ranks, numbers])]
+    rows = (keys - firsts[numbers])[numbers.argsort(kind="stable")]
     return np.split(rows, np.bincount(numbers, minlength=len(tables)).cumsum()[:-1])
 
 
-def warming_requests(lists: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _keys_that_fit(geometry: Geometry, lists: Sequence[np.ndarray | None]) -> np.ndarray:
+    """Each set's first `WAYS`, when the lists are merged by how far along its own a row is."""
+    pairs = zip(geometry.first_keys, lists, strict=True)
+    parts = [first + rows for first, rows in pairs if first >= 0 and rows is not None]
+    if not any(map(len, parts)):
+        return np.empty(0, INT64)
+    places = np.concatenate([np.arange(len(part)) / max(len(part), 1) for part in parts])
+    keys = np.concatenate(parts)[places.argsort(kind="stable")]
+    keys = keys[np.sort(np.unique(keys, return_index=True)[1])]
+    sets = (keys + first_sets(keys // geometry.sets, geometry.sets)) % geometry.sets
+    order = sets.argsort(kind="stable")
+    is_late = sets[order[WAYS:]] == sets[order[:-WAYS]]
+    return np.delete(keys, order[WAYS:][is_late])
+
+
+def warming_requests(
+    geometry: Geometry, tables: Sequence[EmbeddingTable], lists: Sequence[np.ndarray | None]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Indices and offsets with a bag for each table, from the lists' ends to their starts."""
-    count = max(nl.ceil_div(sum(map(len, lists)), _REQUEST_ROWS), _FEWEST_REQUESTS)
-    for bags in reversed(list(zip(*(np.array_split(rows, count) for rows in lists), strict=True))):
-        if any(map(len, bags)):
-            yield np.concatenate(bags), np.cumsum([0, *map(len, bags)])
+    keys = _keys_that_fit(geometry, lists)
+    count = max(nl.ceil_div(len(keys), _REQUEST_ROWS), _FEWEST_REQUESTS)
+    for part in filter(len, reversed(np.array_split(keys, count))):
+        bags = _rows_by_table(geometry, tables, part)
+        yield np.concatenate(bags), np.cumsum([0, *map(len, bags)])

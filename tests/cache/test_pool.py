@@ -72,6 +72,56 @@ def test_any_mix_of_tables_matches_plain_pooling(
         np.testing.assert_allclose(device.numpy(found), expected, rtol=1e-5, atol=tolerance)
 
 
+def mixed_cache(device, dims, **options):
+    """A table of each type, and the values of all."""
+    rng = np.random.default_rng(0)
+    tables = [
+        nk.EmbeddingTable.from_float(rng.standard_normal((50, dim)), row_type)
+        for dim, row_type in zip(dims, ROW_TYPES, strict=True)
+    ]
+    cache = nk.EmbeddingCache(tables, device=device.name, load_factor=0.5, **options)
+    return cache, [reference.decode(table) for table in tables]
+
+
+@pytest.mark.parametrize(
+    ("batch", "usual"), [(2, 9), (100, 3), (1200, 1)], ids=["by blocks", "by warps", "by groups"]
+)
+def test_a_few_bags_are_far_longer_than_the_rest(device, batch, usual):
+    """A GPU splits them into pieces of 512 rows."""
+    rng, modes = np.random.default_rng(0), ["mean", "sum"] * 3 + ["mean"]
+    cache, values = mixed_cache(device, [5, 130, 8, 36, 3, 20, 7], on_bad_input="skip")
+    for long_ones in ([4097, 5000, 513], [33, 4608, 1025, 4200], [512, 9000]):
+        lengths = rng.integers(0, usual + 1, 7 * batch)
+        first = rng.integers(len(lengths) - len(long_ones) + 1)
+        lengths[first : first + len(long_ones)] = long_ones
+        offsets = np.append(0, lengths.cumsum())
+        indices, weights = rng.integers(-1, 50, offsets[-1]), rng.random(offsets[-1], np.float32)
+        request = device.array(indices), device.array(offsets)
+        found, again = (
+            device.numpy(cache.lookup(*request, mode=modes, weights=device.array(weights)))
+            for _ in range(2)
+        )
+        expected = reference.pool(values, indices, offsets, modes, weights)
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=5e-3)
+        np.testing.assert_array_equal(found, again)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dims", "dtype"),
+    [
+        ("sum", [16, 128, 1, 18, 33, 64, 21], np.float32),
+        ("mean", [3, 4, 520, 8, 8, 8, 8], np.float16),
+        ("none", [20] * 7, np.float32),
+    ],
+)
+def test_many_bags_of_about_one_row(device, mode, dims, dtype):
+    rng, (cache, values) = np.random.default_rng(0), mixed_cache(device, dims)
+    indices, offsets = random_bags(rng, [50] * 7, 1200, 3)
+    found = cache.lookup(device.array(indices), device.array(offsets), mode=mode, dtype=dtype)
+    expected = reference.pool(values, indices, offsets, mode)
+    np.testing.assert_allclose(device.numpy(found), expected, rtol=np.finfo(dtype).eps, atol=1e-5)
+
+
 @pytest.mark.parametrize("features", [2, 70, 300])  # in one word, in one launch, and in two
 def test_each_feature_has_its_own_mode(device, features):
     rng, cache = np.random.default_rng(0), tens(device, dim=2, feature_table_map=[0] * features)

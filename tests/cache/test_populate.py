@@ -38,6 +38,19 @@ def test_one_set_behaves_as_a_plain_model(device, policy, seed, skew, longest):
         assert counts(cache) == (model.hits, model.misses, model.rows_fetched)
 
 
+@policies
+def test_a_crowded_set_admits_what_the_model_does(device, policy):
+    """A GPU first thins out a set's misses, if they are over 256."""
+    rng, model = np.random.default_rng(0), reference.ONE_SET[policy]()
+    cache = numbered(device, 5000, load_factor=0, policy=policy)
+    for distinct in (256, 257, 258, 2000, 20, 900, 900):
+        keys = rng.choice(5000, distinct, replace=False)
+        keys = np.append(keys, keys[rng.zipf(1.3, 500) % distinct]).tolist()
+        model.request(keys)
+        assert cache.lookup(keys, [0, len(keys)]).tolist() == [[sum(keys)]]
+        assert set(cache.hot_rows()[0].tolist()) == set(model.keys)
+
+
 def test_more_misses_than_ways(device):
     cache, keys = (
         numbered(device, 5000, load_factor=0),

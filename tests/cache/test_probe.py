@@ -45,7 +45,7 @@ def test_skipping_repairs_a_request_and_counts_its_faults(device):
     assert cache.stats().bad_inputs == 4
 
 
-@given(seed=st.integers(0, 1000), bags=st.sampled_from([2, 10, 3000]))
+@given(seed=st.integers(0, 1000), bags=st.sampled_from([2, 10, 3000, 17_000]))
 def test_wild_offsets_act_as_their_running_maximum(device, seed, bags):
     rng, table = (
         np.random.default_rng(seed),
@@ -60,4 +60,5 @@ def test_wild_offsets_act_as_their_running_maximum(device, seed, bags):
     )
     repaired = np.maximum.accumulate(np.append(offsets[:-1].clip(0, 500), 500))
     expected = reference.pool([table.to_float()] * 2, indices, repaired)
-    assert cache.lookup(device.array(indices), device.array(offsets)).tolist() == expected.tolist()
+    for some in (offsets, repaired):
+        assert cache.lookup(device.array(indices), device.array(some)).tolist() == expected.tolist()

@@ -117,6 +117,12 @@ def test_a_smaller_cache_keeps_the_early_rows(device, policy):
     assert set(cache.hot_rows()[0].tolist()) == set(rows[:32])
 
 
+def test_warming_fetches_only_rows_that_stay(device):
+    cache = numbered(device, 10_000, load_factor=0.05)
+    cache.warm([np.random.default_rng(0).integers(0, 10_000, 9000)])
+    assert cache.stats().rows_fetched == len(cache.hot_rows()[0]) == 512
+
+
 def test_a_cache_without_cached_tables_has_no_hot_rows(device):
     cache = tens(device, placement="device")
     cache.warm([[1]])

@@ -16,7 +16,8 @@ from numbakern.cache.fbgemm.arguments import (
     tags_in_place,
 )
 from numbakern.cache.fbgemm.policies import clear_misses, count_keys
-from numbakern.cache.fbgemm.unique import launch_unique
+from numbakern.cache.fbgemm.unique import launch_radix_sort
+from numbakern.cache.fbgemm.unique_bitmap import launch_bitmap, suits_bitmap
 from numbakern.cache.metadata import NONE_BYTE, WAYS
 from numbakern.cache.misses import CONTROL_WORDS, Scratch, scratch_bytes, slots_for
 from numbakern.cache.requests import batch_of
@@ -95,7 +96,10 @@ def get_unique_indices(
         counts = context.empty(keys.shape, INT32) if compute_count else None
         if keys.size:
             largest = min(largest, 2 ** (8 * keys.itemsize - 1) - 1)
-            launch_unique(context, keys, largest, unique, length, counts)
+            launch = (
+                launch_bitmap if suits_bitmap(context, keys.size, largest) else launch_radix_sort
+            )
+            launch(context, keys, largest, unique, length, counts)
         else:
             context.fill_bytes(length, 0)
         return (

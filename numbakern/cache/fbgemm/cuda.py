@@ -4,7 +4,7 @@ from typing import Any
 
 from numbakern.cache import fbgemm
 from numbakern.cache.fbgemm import Backing, Bags, Policy, Ways
-from numbakern.cache.fbgemm.policies import admit
+from numbakern.cache.fbgemm.policies import admit, priority_of
 from numbakern.cache.metadata import NONE, WAYS, Slots
 from numbakern.cache.misses import Scratch, misses_in, record_miss
 from numbakern.cache.populate.cuda import (
@@ -148,7 +148,7 @@ def probe_keys(
         record_miss(misses, number, NONE, key, set_index if size else NONE, source, size)
 
 
-_populate = make_populate(admit)
+_populate = make_populate(admit, priority_of)
 
 
 @jit.cuda_kernel(POPULATE_THREADS, POPULATE_BLOCKS_PER_SM)

@@ -98,6 +98,12 @@ def _rank(ways: Ways, policy: Policy, first: i64) -> tuple[i64, i64, i64]:
 
 
 @nl.device_function
+def priority_of(miss: i32, ways: Ways, policy: Policy, slots: Slots, scratch: Scratch) -> i64:
+    """What `admit` will make a representative's priority."""
+    return policy.values[misses_in(scratch).keys[miss]] if policy.is_lfu else 1
+
+
+@nl.device_function
 def _admit_to_set(ways: Ways, policy: Policy, slots: Slots, misses: Misses, head: i64) -> None:
     miss = i32(head) if policy.is_lfu else i32(NONE)
     while miss != NONE:

@@ -7,6 +7,7 @@ the distinct keys to the front.
 
 from typing import Any, NamedTuple
 
+from numbakern.cache.fbgemm.unique_bitmap import clamped_key
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import INT32
@@ -35,8 +36,7 @@ class _RadixPass(NamedTuple):
 
 @nl.device_function
 def _key(radix: _RadixPass, position: i64) -> i64:
-    key = nl.read_integer(radix.source, position)
-    return key if 0 <= key <= radix.largest else radix.largest
+    return clamped_key(radix.source, position, radix.largest)
 
 
 @nl.device_function
@@ -142,7 +142,7 @@ def count_runs(
             counts[number] = end - origins[number] if number < distinct else 0
 
 
-def launch_unique(
+def launch_radix_sort(
     context: Any, keys: Buffer, largest: int, unique: Buffer, length: Buffer, counts: Buffer | None
 ) -> None:
     count, bits = keys.size, largest.bit_length()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numbakern.cache import requests
 from numbakern.cache.pool import Pooling, describe_bag
-from numbakern.cache.requests import Request
+from numbakern.cache.requests import LookupArgs, Request
 from numbakern.cache.row_types import (
     BITS,
     FP8,
@@ -229,9 +229,15 @@ def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bag
             _write(pooling, start + column, sums, width, factor)
 
 
+def pool_bytes(positions: int, bags: int, widest: int, mode: int) -> int:
+    """The scratch memory that `launch_pool` needs."""
+    return 0
+
+
 def launch_pool(
-    context: CpuContext, request: Request, pooling: Pooling, bags: int, widest: int
+    context: CpuContext, args: LookupArgs, pooling: Pooling, bags: int, widest: int, memory: int
 ) -> None:
+    request = args.request
     task_bags = max(_TASK_ROWS * bags // (request.positions + bags), 1)
     nanoseconds = (request.positions + bags) * (
         _ROW_NANOSECONDS + widest // _COLUMNS_PER_NANOSECOND

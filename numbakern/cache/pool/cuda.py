@@ -1,21 +1,40 @@
 """Adding up each bag's rows on the GPU."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.cache import requests
-from numbakern.cache.pool import Pooling, describe_bag
+from numbakern.cache.misses import BAG_PIECES, POOL_PROGRESS
+from numbakern.cache.pool import UNPOOLED, Pooling, describe_bag
 from numbakern.cache.pool.cuda_rows import QUAD, QUAD_SHIFT, make_decoder
-from numbakern.cache.requests import Request
+from numbakern.cache.pool.cuda_short import launch_short
+from numbakern.cache.pool.cuda_splits import (
+    Splits,
+    add_partials,
+    list_pieces,
+    partial_sums,
+    piece_rows_for,
+    split_bytes,
+)
+from numbakern.cache.requests import LookupArgs, Request
 from numbakern.cache.row_types import FP8, FP16, FP32, INT2, INT4, INT8, INT8_F32
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
+from numbakern.runtime.host.context import MOST_ENTRIES
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 _WARPS, _BLOCKS_PER_SM = 4, 8
 _THREADS = _WARPS * nl.WARP
 #: With a mean length over this, the longest bags would keep single warps busy after all the rest.
 _LONG_BAG = 48
+#: Requests with this many bags, and a mean length of this at most, go to `pool_short_bags`.
+_MANY_BAGS, _SHORT_BAG = 8192, 2
+#: A bag is split if a group of that kernel would own more rows, or a warp more pieces.
+_GROUP_ROWS, _WARP_PIECES = 32, 2
+#: A request with no more positions is spared the launch for split bags.
+_FEW_POSITIONS = 8192
+_SPLIT_BLOCKS_PER_SM = 4
+_POOL_PIECES, _ADD_PARTIALS, _SPLIT_PHASES = range(3)
 _WARP_SHIFT = nl.WARP.bit_length() - 1
 #: A lane loads this many words before it uses any.
 _WORDS_IN_FLIGHT = 16
@@ -126,22 +145,21 @@ def _add_across_warps(sums: Pointer[f32]) -> None:
     nl.sync_block()
 
 
-@jit.cuda_kernel(_THREADS, _BLOCKS_PER_SM)
-def pool_bags(request: Request, pooling: Pooling, bags: i64, are_long: i32) -> None:
-    """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
-
-    pooling.out: [batch, columns], or [positions, columns] without pooling. A warp owns a bag, or a
-    block does if they `are_long`. A lane owns four columns.
+@nl.device_function
+def _pool(
+    request: Request,
+    pooling: Pooling,
+    bag: tuple[Pointer[i64], i64, i64, i64, f32],
+    by_block: i32,
+    out: nl.Floats,
+) -> None:
+    """A warp, or a whole block, pools what `describe_bag` gives. A lane owns four columns.
 
     A group of lanes spans a row. Narrow rows make several groups, whose sums are added at the end.
     """
-    nl.wait_for_inputs()
-    bag, sums = i64(nl.block_index()) if are_long else nl.grid_thread() >> _WARP_SHIFT, _one_quad()
-    if bag >= bags:
-        return
-    feature, first, end, start, factor = describe_bag(request, pooling, bag)
+    (feature, first, end, start, factor), sums = bag, _one_quad()
     member, stride = (
-        (nl.thread_index(), i32(_THREADS)) if are_long else (nl.lane_index(), i32(nl.WARP))
+        (nl.thread_index(), i32(_THREADS)) if by_block else (nl.lane_index(), i32(nl.WARP))
     )
     row_type, dim, group_size = i32(feature[requests.ROW_TYPE]), i32(feature[requests.DIM]), i32(1)
     last_quad = i32((dim - 1) >> QUAD_SHIFT)
@@ -149,18 +167,106 @@ def pool_bags(request: Request, pooling: Pooling, bags: i64, are_long: i32) -> N
         group_size = i32(2 * group_size)
     for first_quad in nl.span(0, last_quad + 1, nl.WARP):
         quad = i32(first_quad + (member & group_size - 1))
-        positions = first + (member & -nl.WARP), end, stride
-        _add_positions(
-            request, pooling, row_type, dim, positions, group_size, min(quad, last_quad), sums
-        )
-        if are_long:
+        positions, loaded = (first + (member & -nl.WARP), end, stride), min(quad, last_quad)
+        _add_positions(request, pooling, row_type, dim, positions, group_size, loaded, sums)
+        if by_block:
             _add_across_warps(sums)
         for i in nl.unroll(QUAD):
             if member < group_size and quad * QUAD + i < dim:
-                nl.write_float(pooling.out, start + quad * QUAD + i, sums[i] * factor)
+                nl.write_float(out, start + quad * QUAD + i, sums[i] * factor)
 
 
-def launch_pool(context: Any, request: Request, pooling: Pooling, bags: int, widest: int) -> None:
-    are_long = request.positions > _LONG_BAG * bags
-    blocks = bags if are_long else nl.ceil_div(bags, _WARPS)
-    context.launch(pool_bags, blocks, request, pooling, bags, are_long)
+@jit.cuda_kernel(_THREADS, _BLOCKS_PER_SM)
+def pool_bags(request: Request, pooling: Pooling, splits: Splits, bags: i64, are_long: i32) -> None:
+    """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
+
+    pooling.out: [batch, columns], or [positions, columns] without pooling. A warp owns a bag, or a
+    block does if they `are_long`.
+    """
+    nl.wait_for_inputs()
+    number = i64(nl.block_index()) if are_long else nl.grid_thread() >> _WARP_SHIFT
+    if number >= bags:
+        return
+    bag = describe_bag(request, pooling, number)
+    if bag[2] - bag[1] <= splits.longest:
+        _pool(request, pooling, bag, are_long, pooling.out)
+    elif (nl.thread_index() if are_long else nl.lane_index()) == 0:
+        list_pieces(splits, number, bag[2] - bag[1])
+
+
+@jit.cuda_kernel(_THREADS, _SPLIT_BLOCKS_PER_SM)
+def pool_split_bags(request: Request, pooling: Pooling, splits: Splits) -> None:
+    """Finish the bags that were listed in pieces.
+
+    pooling.out: [batch, columns]. A block owns a piece at a time. In a second phase, the block with
+    a bag's first piece adds up its partial sums, and a thread owns a column.
+    """
+    nl.wait_for_inputs()
+    listed = splits.control[BAG_PIECES]
+    while listed:
+        phase, task = nl.take_task(splits.control + POOL_PROGRESS, _SPLIT_PHASES)
+        if phase >= _SPLIT_PHASES:
+            return
+        for entry in nl.span(task, listed, nl.block_count()):
+            number, piece = i64(splits.pieces[2 * entry]), i64(splits.pieces[2 * entry + 1])
+            feature, first, end, start, factor = describe_bag(request, pooling, number)
+            count = nl.ceil_div(end - first, splits.piece_rows)
+            if phase == _POOL_PIECES:
+                out, own = pooling.out, first + piece * splits.piece_rows
+                part = feature, own, min(own + splits.piece_rows, end), start, factor
+                if count > 1:
+                    partials = nl.cast(partial_sums(splits, first, piece), u8)
+                    out = nl.Floats(partials, i32(nl.FLOAT32_CODE))
+                    part = feature, own, part[2], i64(0), f32(1)
+                _pool(request, pooling, part, i32(1), out)
+            elif count > 1 and piece == 0:
+                for column in nl.span(nl.thread_index(), feature[requests.DIM], _THREADS):
+                    total = add_partials(splits, first, count, column)
+                    nl.write_float(pooling.out, start + column, total * factor)
+        nl.finish_task(splits.control + POOL_PROGRESS)
+
+
+class _Division(NamedTuple):
+    """How a request's bags are shared out."""
+
+    are_short: bool
+    are_long: bool
+    piece_rows: int
+    longest: int
+    #: Of `Splits.pieces` and `Splits.partials`, or None if no bag can be split.
+    sizes: tuple[int, int] | None
+
+
+def _divide(positions: int, bags: int, widest: int, mode: int) -> _Division:
+    are_short = bool(bags >= _MANY_BAGS and positions <= _SHORT_BAG * bags)
+    are_long = positions > _LONG_BAG * bags
+    if mode == UNPOOLED or (not are_short and positions <= _FEW_POSITIONS):
+        return _Division(are_short, are_long, 1, MOST_ENTRIES, None)
+    rows = piece_rows_for(positions, widest)
+    longest = _GROUP_ROWS if are_short else rows * _WARP_PIECES * (_WARPS if are_long else 1)
+    sizes = split_bytes(positions, rows, longest, widest)
+    return _Division(are_short, are_long, rows, longest, sizes)
+
+
+def pool_bytes(positions: int, bags: int, widest: int, mode: int) -> int:
+    """The scratch memory that `launch_pool` needs."""
+    return sum(_divide(positions, bags, widest, mode).sizes or ())
+
+
+def launch_pool(
+    context: Any, args: LookupArgs, pooling: Pooling, bags: int, widest: int, memory: Any
+) -> None:
+    request = args.request
+    are_short, are_long, rows, longest, sizes = _divide(
+        request.positions, bags, widest, pooling.mode
+    )
+    partials = memory + sizes[0] if sizes else nl.ABSENT
+    splits = Splits(args.scratch.memory, memory, partials, rows, longest, widest)
+    if are_short:
+        launch_short(context, request, pooling, splits, bags)
+    else:
+        blocks = bags if are_long else nl.ceil_div(bags, _WARPS)
+        context.launch(pool_bags, blocks, request, pooling, splits, bags, are_long)
+    if sizes:
+        blocks = _SPLIT_BLOCKS_PER_SM * context.gpu.multiprocessors
+        context.launch(pool_split_bags, blocks, request, pooling, splits)

@@ -9,6 +9,7 @@
 
 from numbakern.cache.metadata import AHEAD, NONE, WAYS, Slots, hash64
 from numbakern.cache.misses import MISS_COUNT, Misses, Scratch, misses_in
+from numbakern.cache.populate.crowding import join_chain
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u64
 
@@ -53,10 +54,19 @@ def deduplicate(task: i64, scratch: Scratch, counts_repeats: i32) -> None:
         if representative == number and misses.sets[number] != NONE:
             head = _insert(by_set, size, misses.sets, number)
             if head != number:
-                misses.links[number] = nl.atomic_exchange(misses.links + head, number)
+                join_chain(misses, head, number)
         elif representative != number and counts_repeats:
             nl.atomic_add(misses.priorities + representative, 1)
         misses.representatives[number], misses.is_head[number] = representative, head == number
+
+
+@nl.device_function
+def head_of(misses: Misses, number: i64) -> i32:
+    """After `deduplicate`, the head of the miss's set, or NONE if the miss is in no chain."""
+    if misses.representatives[number] != number or misses.sets[number] == NONE:
+        return i32(NONE)
+    size = 2 * misses.control[MISS_COUNT]
+    return _insert(misses.hash_tables + size, size, misses.sets, number)
 
 
 @nl.device_function

@@ -9,9 +9,10 @@ Reading pinned rows is bound by address translation, so they are fetched in roug
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.cache.metadata import NONE, Slots, is_lfu
+from numbakern.cache.metadata import NONE, WAYS, Slots, hash64, is_lfu
 from numbakern.cache.misses import (
     BUCKETS,
+    CROWDED_SETS,
     FETCH_COUNT,
     IS_DEDUPLICATED,
     MISS_COUNT,
@@ -21,8 +22,8 @@ from numbakern.cache.misses import (
     Scratch,
     misses_in,
 )
-from numbakern.cache.populate import deduplicate, redirect
-from numbakern.cache.populate.policies import admit
+from numbakern.cache.populate import crowding, deduplicate, head_of, redirect
+from numbakern.cache.populate.policies import admit, priority_of
 from numbakern.cache.requests import LookupArgs
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
@@ -35,7 +36,9 @@ POPULATE_THREADS = BUCKETS // 4
 POPULATE_BLOCKS_PER_SM, _COPIERS = 2, POPULATE_THREADS // 2
 _PIECE_SHIFT = 4
 _PIECE = 1 << _PIECE_SHIFT
-_DEDUPLICATE, _ADMIT, _ORDER, _COPY, _PHASES = range(5)
+_DEDUPLICATE, _OFFER, _REJOIN, _ADMIT, _ORDER, _COPY, _PHASES = range(7)
+#: Only a call with a crowded set has these.
+_CROWDING_PHASES = _ADMIT - _OFFER
 _bucket_starts = nl.shared_array(i32, BUCKETS)
 
 
@@ -108,19 +111,40 @@ def populate_grid(context: Any, rows: int, slots: Slots) -> int:
     return min(nl.ceil_div(pieces, _COPIERS), POPULATE_BLOCKS_PER_SM * context.gpu.multiprocessors)
 
 
-def make_populate(admit: Callable[..., None]) -> Callable[..., None]:
-    """Make a device function that runs all phases. `admit` takes a task and then `arguments`."""
+def make_populate(
+    admit: Callable[..., None], priority_of: Callable[..., i64]
+) -> Callable[..., None]:
+    """Make a device function that runs all phases.
+
+    `admit` takes a task and then `arguments`, and `priority_of` a miss and then those.
+    """
+
+    @nl.device_function
+    def thin_chains(phase: i32, task: i64, misses: Misses, arguments: Any) -> None:
+        for number in nl.task_items(task, misses.control[MISS_COUNT]):
+            head = head_of(misses, number)
+            if head != NONE and crowding.is_crowded(misses, head):
+                key = misses.keys[number]
+                own = crowding.sort_key(priority_of(i32(number), *arguments), key)
+                if phase == _OFFER:  # FBGEMM's sets go by the hash's low bits
+                    crowding.offer(misses, head, number, i64(hash64(key)) >> 32 & WAYS - 1, own)
+                else:
+                    crowding.rejoin(misses, head, number, own)
 
     @nl.device_function
     def populate(
         scratch: Scratch, slots: Slots, addresses: Pointer[i64], counts_repeats: i32, arguments: Any
     ) -> None:
-        misses = misses_in(scratch)
+        misses, phases = misses_in(scratch), _PHASES
         while misses.control[MISS_COUNT]:
-            phase, task = nl.take_task(misses.control + PROGRESS, _PHASES)
+            phase, task = nl.take_task(misses.control + PROGRESS, phases)
+            if phase != _DEDUPLICATE and not misses.control[CROWDED_SETS]:
+                phase, phases = i32(phase + _CROWDING_PHASES), _PHASES - _CROWDING_PHASES
             if phase == _DEDUPLICATE:
                 if not misses.control[IS_DEDUPLICATED]:
                     deduplicate(task, scratch, counts_repeats)
+            elif phase < _ADMIT:
+                thin_chains(phase, task, misses, arguments)
             elif phase == _ADMIT:
                 admit(task, *arguments)
             elif phase == _ORDER:
@@ -134,7 +158,7 @@ def make_populate(admit: Callable[..., None]) -> Callable[..., None]:
     return populate
 
 
-_populate = make_populate(admit)
+_populate = make_populate(admit, priority_of)
 
 
 @jit.cuda_kernel(POPULATE_THREADS, POPULATE_BLOCKS_PER_SM)

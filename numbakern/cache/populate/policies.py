@@ -9,6 +9,7 @@ from numbakern.cache import metadata
 from numbakern.cache.metadata import AHEAD, HISTORY, NONE, WAYS, State, hash32, is_lfu, set_and_tag
 from numbakern.cache.misses import MISS_COUNT, Misses, Scratch, misses_in
 from numbakern.cache.populate import assign_slot, sort_chain
+from numbakern.cache.populate.crowding import is_crowded
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u8, u32
 
@@ -62,13 +63,24 @@ def _remember(state: State, set_index: i64, tag: u32, uses: i64) -> None:
 
 
 @nl.device_function
+def _uses_of_miss(state: State, misses: Misses, miss: i32) -> i64:
+    past = _past_uses(state, misses.sets[miss], _tag(state, misses, miss))[0]
+    return min(misses.priorities[miss] + i64(past), MOST_USES)
+
+
+@nl.device_function
+def priority_of(miss: i32, state: State, scratch: Scratch) -> i64:
+    """What `admit` will make a representative's priority."""
+    return _uses_of_miss(state, misses_in(scratch), miss) if is_lfu(state) else 1
+
+
+@nl.device_function
 def _count_misses(state: State, misses: Misses, head: i64) -> None:
     """Add the history of each key in the chain to its priority, and age the set."""
     set_index, miss = misses.sets[head], i32(head)
-    recent_misses = i64(state.recent_misses[set_index])
+    recent_misses = HALF_LIFE if is_crowded(misses, head) else i64(state.recent_misses[set_index])
     while miss != NONE:
-        past = _past_uses(state, set_index, _tag(state, misses, miss))[0]
-        misses.priorities[miss] = min(misses.priorities[miss] + i64(past), MOST_USES)
+        misses.priorities[miss] = _uses_of_miss(state, misses, miss)
         miss, recent_misses = misses.links[miss], recent_misses + 1
     state.recent_misses[set_index] = min(recent_misses, HALF_LIFE)
 

@@ -14,6 +14,8 @@ from numbakern.runtime.lang import Pointer, i32, i64, u32
 
 _THREADS, _BLOCKS_PER_SM = 256, 3
 _OFFSET_THREADS = 1024
+#: With more bags than this, one block would be slower than another launch.
+_MANY_BAGS = 16384
 #: Three counts of at most `_THREADS` each share one reduction, as fields of a word.
 _MISSES_SHIFT, _BAD_SHIFT, _COUNT_MASK = 10, 20, 0x3FF
 #: The lanes in a group, which reads a 128-byte line, four words each.
@@ -80,12 +82,27 @@ def reserve_misses(misses: Misses, is_missing: bool) -> i32:
 _search_set = make_line_search(1, _THREADS)
 
 
+@jit.cuda_kernel(_THREADS)
+def copy_offsets(args: LookupArgs) -> None:
+    """Copy the offsets, and set the counter `HAS_BAD_OFFSET` if they need repair.
+
+    offsets, request.starts: [bags + 1]. A thread owns one.
+    """
+    nl.wait_for_inputs()
+    state, request, offsets, _, _ = args
+    number, bags = nl.grid_thread(), request.feature_count * request.batch
+    if number <= bags:
+        request.starts[number], is_bad = clamp_offset(offsets, number, bags, request.positions)
+        if is_bad:
+            state.counters[metadata.HAS_BAD_OFFSET] = 1
+
+
 @jit.cuda_kernel(_OFFSET_THREADS)
-def begin_lookup(args: LookupArgs) -> None:
+def begin_lookup(args: LookupArgs, are_copied: i32) -> None:
     """Start a call: advance the clock, clear the misses, and repair the offsets.
 
     offsets, request.starts: [bags + 1]. One block does it all, and takes the running maximum only
-    if an offset is bad.
+    if an offset is bad. It leaves offsets alone that `are_copied` and good.
     """
     nl.wait_for_inputs()
     state, request, offsets, scratch, updates_stats = args
@@ -96,12 +113,17 @@ def begin_lookup(args: LookupArgs) -> None:
         counters[metadata.FIRST_BAD_OFFSET] = counters[metadata.FIRST_BAD_INDEX] = metadata.NOWHERE
     for word in nl.span(thread, CONTROL_WORDS, _OFFSET_THREADS):
         misses_in(scratch).control[word] = 0
+    if are_copied and not counters[metadata.HAS_BAD_OFFSET]:
+        return
     bad, first_bad = 0, metadata.NOWHERE
     for number in range(thread, bags + 1, _OFFSET_THREADS):
         request.starts[number], is_bad = clamp_offset(offsets, number, bags, request.positions)
         if is_bad:
             bad, first_bad = bad + 1, min(first_bad, number)
-    if nl.block_integer_sum(bad, _OFFSET_THREADS // nl.WARP) == 0:
+    total = nl.block_integer_sum(bad, _OFFSET_THREADS // nl.WARP)
+    if thread == 0 and are_copied:  # every thread has read it by now
+        counters[metadata.HAS_BAD_OFFSET] = 0
+    if total == 0:
         return
     if bad:
         nl.atomic_unsigned_min(counters + metadata.FIRST_BAD_OFFSET, first_bad)
@@ -197,7 +219,11 @@ def launch_peek(context: Any, args: LookupArgs) -> None:
 
 
 def launch_begin(context: Any, args: LookupArgs) -> None:
-    context.launch(begin_lookup, 1, args)
+    bags = args.request.feature_count * args.request.batch
+    are_many = bool(bags > _MANY_BAGS)
+    if are_many:
+        context.launch(copy_offsets, nl.ceil_div(bags + 1, _THREADS), args)
+    context.launch(begin_lookup, 1, args, are_many)
 
 
 def launch_check(context: Any, args: LookupArgs) -> None:

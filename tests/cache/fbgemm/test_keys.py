@@ -82,7 +82,7 @@ def test_known_unique_keys(device):
 
 @given(
     count=st.sampled_from([0, 1, 33, 512, 513, 40_000]),
-    largest=st.sampled_from([0, 1, 600, 50_000_000, 2**63 - 1]),
+    largest=st.sampled_from([0, 1, 600, 1_000_000, 50_000_000, 2**63 - 1]),  # to a bitmap or not
     is_skewed=st.booleans(),
     compute_count=st.booleans(),
     dtype=INTEGERS,

@@ -40,6 +40,19 @@ def test_the_states_that_fbgemm_recorded(device, policy):
         assert_same(device, state, model)
 
 
+@pytest.mark.parametrize("lowest", [-40, 0, 2**15 - 30, 2**40])
+def test_crowded_sets_rank_any_counts(device, lowest):
+    """A GPU thins out long chains by a word that has only 15 bits for a count."""
+    rng, model = np.random.default_rng(0), State.of([(3000, 12, 2)], sets=4)
+    model.lfu[:] = lowest + rng.integers(0, 41, len(model.lfu))
+    state = model.converted(device.array)
+    for count in (2500, 1300):
+        keys = rng.integers(0, 3000, count).tolist()
+        state.populate("lfu", device.array(keys), 1)
+        model.model("lfu", keys, 1)
+        assert_same(device, state, model)
+
+
 @policies
 @given(
     shapes=st.lists(
