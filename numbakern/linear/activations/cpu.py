@@ -10,12 +10,12 @@ from numbakern.linear.repack.cpu import TILE_ROWS
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
-from numbakern.runtime.lang import Lanes, Pointer, f32, i8, i32, i64, u16
+from numbakern.runtime.lang import Lanes, Pointer, f32, i8, i32, i64, u16, u32
 
 _GroupFloats, _GroupInts = nl.Vec(f32, GROUP), nl.Vec(i32, GROUP)
 _HalfGroupCodes = nl.Vec(i8, GROUP // 2)
 _one_group = nl.local_array(f32, GROUP)
-_INPUTS_PER_NANOSECOND = 2
+INPUTS_PER_NANOSECOND = 2
 _BFLOAT16_NAN = 0x7FC0
 
 
@@ -36,38 +36,48 @@ def _make_load_floats(lanes: int) -> Callable[..., Any]:
 _load_group, _load_tile = _make_load_floats(GROUP), _make_load_floats(TILE_ROWS)
 
 
+@nl.device_function
+def read_group(x: nl.Floats, start: i64, left: i64) -> Lanes:
+    """Zeros follow the `left` inputs that exist from `start` on."""
+    if left >= GROUP:
+        return _load_group(x, start)
+    staged = _one_group()
+    nl.store(staged, nl.splat(_GroupFloats, 0))
+    for i in range(left):
+        staged[i] = nl.read_float(x, start + i)
+    return nl.load(_GroupFloats, staged)
+
+
+@nl.device_function
+def write_group(values: Lanes, x_group: Pointer[u32], layout: Layout) -> None:
+    _, parts, centre = layout
+    if not parts:
+        nl.store(x_group, values)
+        return
+    magnitudes = nl.bitcast(_GroupInts, values) & MAGNITUDE_MASK
+    scale, inverse = activations.scale_for(nl.reduce_max(magnitudes))
+    biased = nl.bitcast(_GroupInts, values * inverse + f32(nl.ROUNDING_BIAS))
+    nl.store(x_group, nl.resize(i8, biased))
+    nl.cast(x_group, f32)[SCALE] = scale
+    front = nl.resize(i32, nl.load(_HalfGroupCodes, x_group))
+    back = nl.resize(i32, nl.load(_HalfGroupCodes, x_group + GROUP_QUADS // 2))
+    for part in nl.unroll(2):
+        codes = back if part else front if parts == 2 else front + back
+        if centre:
+            x_group[SUMS + part] = nl.starting_sum(codes, centre)
+        else:
+            nl.cast(x_group, f32)[SUMS + part] = scale * nl.to_float(nl.reduce_add(codes))
+
+
 @jit.CpuKernel
 def quantize_activations(token_tile: i64, x: nl.Floats, columns: i64, xq: Activations) -> None:
     """Write x[M, K] as int8 or float32 groups. A task owns a token tile."""
-    staged, (tile_tokens, parts, centre) = _one_group(), xq.layout
+    tile_tokens = xq.layout.tile_tokens
     for group in range(xq.groups):
         for token in range(token_tile * tile_tokens, (token_tile + 1) * tile_tokens):
-            start = token * columns + group * GROUP
-            x_group = activations.locate_group(xq, token, group)
-            present = min(columns - group * GROUP, GROUP) if token < xq.tokens else 0
-            if present == GROUP:
-                values = _load_group(x, start)
-            else:
-                nl.store(staged, nl.splat(_GroupFloats, 0))
-                for i in range(present):
-                    staged[i] = nl.read_float(x, start + i)
-                values = nl.load(_GroupFloats, staged)
-            if not parts:
-                nl.store(x_group, values)
-                continue
-            magnitudes = nl.bitcast(_GroupInts, values) & MAGNITUDE_MASK
-            scale, inverse = activations.scale_for(nl.reduce_max(magnitudes))
-            biased = nl.bitcast(_GroupInts, values * inverse + f32(nl.ROUNDING_BIAS))
-            nl.store(x_group, nl.resize(i8, biased))
-            nl.cast(x_group, f32)[SCALE] = scale
-            front = nl.resize(i32, nl.load(_HalfGroupCodes, x_group))
-            back = nl.resize(i32, nl.load(_HalfGroupCodes, x_group + GROUP_QUADS // 2))
-            for part in nl.unroll(2):
-                codes = back if part else front if parts == 2 else front + back
-                if centre:
-                    x_group[SUMS + part] = nl.starting_sum(codes, centre)
-                else:
-                    nl.cast(x_group, f32)[SUMS + part] = scale * nl.to_float(nl.reduce_add(codes))
+            left = columns - group * GROUP if token < xq.tokens else 0
+            values = read_group(x, token * columns + group * GROUP, left)
+            write_group(values, activations.locate_group(xq, token, group), xq.layout)
 
 
 def prepare_activations(
@@ -75,7 +85,7 @@ def prepare_activations(
 ) -> Activations:
     (words,) = context.scratch(activations.activation_bytes(tokens, groups, layout))
     xq = Activations(words, tokens, groups, layout)
-    nanoseconds = tokens * (columns // _INPUTS_PER_NANOSECOND)
+    nanoseconds = tokens * (columns // INPUTS_PER_NANOSECOND)
     tasks = nl.ceil_div(tokens, layout.tile_tokens)
     context.launch(quantize_activations, tasks, nanoseconds, x, columns, xq)
     return xq

@@ -25,7 +25,7 @@ _SMALLEST_NORMAL, _INVERSE_SUM = 1 << MANTISSA_BITS, 254 << MANTISSA_BITS
 
 
 @nl.device_function
-def _read_pairs(
+def read_pairs(
     x: nl.Floats, start: i64, left: i64, count: i64, gap: i64, values: Pointer[f32]
 ) -> None:
     """Pairs that start `gap` apart. Zeros follow the `left` values that exist from `start` on."""
@@ -51,19 +51,10 @@ def _sum_word(code_sum: i32, scale: f32, centre: i32) -> u32:
     return u32(-centre * code_sum if centre else nl.float_bits(scale * nl.to_float(code_sum)))
 
 
-@jit.cuda_kernel(_THREADS)
-def quantize_activations(x: nl.Floats, columns: i64, xq: Activations, token_blocks: i32) -> None:
-    """Write x[M, K] as int8 or float32 groups.
-
-    `token_blocks` thread blocks own a token, eight lanes a group, and a thread four inputs.
-    """
-    token = i64(u32(nl.block_index()) // u32(token_blocks))
-    number = nl.grid_thread() - token * token_blocks * _THREADS
-    group, in_group, values = number >> 3, number & GROUP_QUADS - 1, _one_quad()
-    x_group, (_, parts, centre) = locate_group(xq, token, group), xq.layout
-    nl.wait_for_inputs()
-    left, amax = columns - number * QUAD if token < xq.tokens else 0, i32(0)
-    _read_pairs(x, token * columns + number * QUAD, left, QUAD // 2, 2, values)
+@nl.device_function
+def write_quad(values: Pointer[f32], xq: Activations, x_group: Pointer[u32], number: i64) -> None:
+    """Write a token's numbered quad into its group. A whole warp calls it, for quads in order."""
+    in_group, amax, (_, parts, centre) = number & GROUP_QUADS - 1, i32(0), xq.layout
     for i in nl.unroll(QUAD):
         amax = max(amax, i32(nl.float_bits(values[i]) & formats.MAGNITUDE_MASK))
     scale, inverse = scale_for(nl.warp_max_by_shuffles(amax, 1, GROUP_QUADS))
@@ -71,7 +62,7 @@ def quantize_activations(x: nl.Floats, columns: i64, xq: Activations, token_bloc
     quad_sum = nl.dp4a(codes, formats.EACH_BYTE, 0)
     half_sum = nl.warp_integer_sum_by_shuffles(quad_sum, 1, GROUP_QUADS // 2)
     code_sum = nl.warp_integer_sum_by_shuffles(half_sum, GROUP_QUADS // 2, GROUP_QUADS)
-    if group >= xq.groups:
+    if number >> 3 >= xq.groups:
         return
     if not parts:
         nl.store_4_words(x_group + in_group * QUAD, nl.load_4_words(values))
@@ -83,11 +74,41 @@ def quantize_activations(x: nl.Floats, columns: i64, xq: Activations, token_bloc
         nl.store_4_words(x_group + SCALE, (u32(nl.float_bits(scale)), first, second, u32(0)))
 
 
+@jit.cuda_kernel(_THREADS)
+def quantize_activations(x: nl.Floats, columns: i64, xq: Activations, token_blocks: i32) -> None:
+    """Write x[M, K] as int8 or float32 groups.
+
+    `token_blocks` thread blocks own a token, eight lanes a group, and a thread four inputs.
+    """
+    token = i64(u32(nl.block_index()) // u32(token_blocks))
+    number = nl.grid_thread() - token * token_blocks * _THREADS
+    x_group, values = locate_group(xq, token, number >> 3), _one_quad()
+    nl.wait_for_inputs()
+    left = columns - number * QUAD if token < xq.tokens else 0
+    read_pairs(x, token * columns + number * QUAD, left, QUAD // 2, 2, values)
+    write_quad(values, xq, x_group, number)
+
+
 def prepare_activations(context: Any, x: nl.Floats, columns: int, xq: Activations) -> None:
     tile_tokens = xq.layout.tile_tokens
     token_blocks = nl.ceil_div(xq.groups * GROUP_QUADS, _THREADS)
     blocks = nl.ceil_div(xq.tokens, tile_tokens) * tile_tokens * token_blocks
     context.launch(quantize_activations, blocks, x, columns, xq, token_blocks)
+
+
+@nl.device_function
+def divisor_for(largest_exponent: i32) -> tuple[f32, f32]:
+    """A token's power of two and its inverse, from the exponent bits of its largest value."""
+    exponent = max(largest_exponent - _TOP_EXPONENT, _SMALLEST_NORMAL)
+    return nl.bits_to_float(exponent), nl.bits_to_float(_INVERSE_SUM - exponent)
+
+
+@nl.device_function
+def locate_halves(xq: Activations, token: i64, quad: i64, gap: i32) -> Pointer[u32]:
+    """The two words of a quad in a token's first group."""
+    in_tile = token & xq.layout.tile_tokens - 1
+    x_group = xq.words + ((token - in_tile) * xq.groups + in_tile) * HALF_WORDS
+    return x_group + 2 * (quad if gap == 1 else 2 * (quad & 3) + (quad >> 2))
 
 
 @jit.cuda_kernel(_TOKEN_THREADS, 2)
@@ -103,17 +124,14 @@ def activations_to_halves(
     first, stride = i64(2 * nl.thread_index()), _PAIRS * _PAIR_GAP
     nl.wait_for_inputs()
     for column in range(first, present, stride):
-        _read_pairs(x, token * columns + column, present - column, _PAIRS, _PAIR_GAP, values)
+        read_pairs(x, token * columns + column, present - column, _PAIRS, _PAIR_GAP, values)
         for i in nl.unroll(2 * _PAIRS):
             amax = max(amax, i32(nl.float_bits(values[i]) & formats.EXPONENT_MASK))
-    exponent = max(nl.block_max(amax, _TOKEN_THREADS // nl.WARP) - _TOP_EXPONENT, _SMALLEST_NORMAL)
-    divisors[token], inverse = nl.bits_to_float(exponent), nl.bits_to_float(_INVERSE_SUM - exponent)
-    in_tile = token & tile_tokens - 1
+    divisors[token], inverse = divisor_for(nl.block_max(amax, _TOKEN_THREADS // nl.WARP))
     quad, in_quad = nl.thread_index() >> 1 & GROUP_QUADS - 1, nl.thread_index() & 1
-    x_group = xq.words + ((token - in_tile) * xq.groups + in_tile) * HALF_WORDS
-    words = x_group + (2 * (quad if gap == 1 else 2 * (quad & 3) + (quad >> 2)) + in_quad)
+    words = locate_halves(xq, token, quad, gap) + in_quad
     for column in range(first, xq.groups * GROUP, stride):
-        _read_pairs(x, token * columns + column, present - column, _PAIRS, _PAIR_GAP, values)
+        read_pairs(x, token * columns + column, present - column, _PAIRS, _PAIR_GAP, values)
         for pair in nl.unroll(_PAIRS):
             group = column // GROUP + pair * (_TOKEN_THREADS // HALF_WORDS)
             if group < xq.groups:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numbakern.linear import activations
-from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, Activations
+from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, Activations, Layout
 from numbakern.linear.activations.cpu import prefetch_results, prepare_activations, write_tile
 from numbakern.linear.formats import GROUP, GROUP_QUADS, QUAD, WORD_BYTES, Format
 from numbakern.linear.formats.decoding import decoder_of, make_read_weights
@@ -22,11 +22,11 @@ from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i64, u32
 
 #: A token tile's sums for a panel take half of the vector registers.
-_TILE_TOKENS, _PANEL_TILES = 4, 4 if nl.VNNI else 2
-_SUMS = _TILE_TOKENS * _PANEL_TILES
-_PANEL_ROWS = _PANEL_TILES * TILE_ROWS
+TILE_TOKENS, _PANEL_TILES = 4, 4 if nl.VNNI else 2
+_SUMS = TILE_TOKENS * _PANEL_TILES
+PANEL_ROWS = _PANEL_TILES * TILE_ROWS
 #: The most tokens that share an unpacked k-tile.
-_TASK_TOKENS = 128
+TASK_TOKENS = 128
 _TASKS_PER_THREAD, _WEIGHTS_PER_NANOSECOND = 4, 16
 _LINE_WORDS = nl.CACHE_LINE // WORD_BYTES
 #: Unpacked codes are followed by a scale and an offset for each of up to two parts.
@@ -34,7 +34,7 @@ _INT8_VECTORS = (GROUP_QUADS + 2 * 2) * _PANEL_TILES
 _GROUP_VECTORS = {True: _INT8_VECTORS, False: GROUP * _PANEL_TILES}
 
 _int_sums, _float_sums = nl.local_array(nl.IntVec, _SUMS), nl.local_array(nl.FloatVec, _SUMS)
-_task_sums = nl.local_array(nl.FloatVec, _TASK_TOKENS * _PANEL_TILES)
+_task_sums = nl.local_array(nl.FloatVec, TASK_TOKENS * _PANEL_TILES)
 
 
 def _dot_for(codes: Any) -> nl.ByteDot:
@@ -82,7 +82,7 @@ def _make_add_int8_k_tile(
 ) -> Callable[..., Any]:
     """Make ``add_k_tile(unpacked, groups, inputs, ahead, sums)``.
 
-    sums: [_TILE_TOKENS, _PANEL_TILES]. The next call's inputs lie `ahead` words past `inputs`.
+    sums: [TILE_TOKENS, _PANEL_TILES]. The next call's inputs lie `ahead` words past `inputs`.
     """
     part_quads = GROUP_QUADS // parts
 
@@ -118,11 +118,11 @@ def _make_add_int8_k_tile(
         unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
     ) -> None:
         for _ in nl.span(0, groups, 1):
-            for line in nl.unroll(_TILE_TOKENS * INT8_WORDS // _LINE_WORDS):
+            for line in nl.unroll(TILE_TOKENS * INT8_WORDS // _LINE_WORDS):
                 nl.prefetch(inputs + (ahead + _LINE_WORDS * line))
             for part in nl.unroll(parts):
                 add_part(unpacked, part, inputs, sums)
-            unpacked, inputs = unpacked + _INT8_VECTORS, inputs + _TILE_TOKENS * INT8_WORDS
+            unpacked, inputs = unpacked + _INT8_VECTORS, inputs + TILE_TOKENS * INT8_WORDS
 
     return add_k_tile
 
@@ -136,8 +136,8 @@ def _add_float_k_tile(
         partials[at] = nl.splat(nl.FloatVec, 0)
     for number in nl.span(0, groups * GROUP_QUADS, 1):
         weights = nl.cast(unpacked, nl.FloatVec) + number * QUAD * _PANEL_TILES
-        x = nl.cast(inputs, f32) + ((number >> 3) * _TILE_TOKENS * GROUP + (number & 7) * QUAD)
-        nl.prefetch(inputs + (ahead + number * _TILE_TOKENS * QUAD))
+        x = nl.cast(inputs, f32) + ((number >> 3) * TILE_TOKENS * GROUP + (number & 7) * QUAD)
+        nl.prefetch(inputs + (ahead + number * TILE_TOKENS * QUAD))
         for i in nl.unroll(QUAD):
             for at in nl.unroll(_SUMS):
                 token, tile = at // _PANEL_TILES, at % _PANEL_TILES
@@ -181,7 +181,7 @@ def gemm_kernel(format_: Any, quantize_x: bool) -> jit.CpuKernel:
         traits = dot.add, dot.run, dot.centre > 0, codes.parts, codes.offset is not None
         add_k_tile = _make_add_int8_k_tile(*traits)
     unit_groups = format_.unit_groups
-    x_tile_words = _TILE_TOKENS * activations.group_words(quantize_x)
+    x_tile_words = TILE_TOKENS * activations.group_words(quantize_x)
     k_tile_groups = 16 if quantize_x and not nl.VNNI else 8  # up to 32 KB
     k_tile_units = k_tile_groups // unit_groups
     one_k_tile = nl.local_array(nl.WordVec, k_tile_groups * _GROUP_VECTORS[quantize_x])
@@ -194,21 +194,21 @@ def gemm_kernel(format_: Any, quantize_x: bool) -> jit.CpuKernel:
 
         A task owns a panel for `task_tokens` tokens, and a lane owns a row.
         """
-        panels = nl.ceil_div(tiles.rows, _PANEL_ROWS)
-        first_row, first_token = task % panels * _PANEL_ROWS, task // panels * task_tokens
+        panels = nl.ceil_div(tiles.rows, PANEL_ROWS)
+        first_row, first_token = task % panels * PANEL_ROWS, task // panels * task_tokens
         tokens = min(xq.tokens - first_token, task_tokens)
         unpacked, sums = one_k_tile(), _task_sums()
-        for at in nl.span(0, (tokens + _TILE_TOKENS - 1 & -_TILE_TOKENS) * _PANEL_TILES, 1):
+        for at in nl.span(0, (tokens + TILE_TOKENS - 1 & -TILE_TOKENS) * _PANEL_TILES, 1):
             row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
             prefetch_results(row, tiles.rows, out, token)
             sums[at] = nl.splat(nl.FloatVec, 0)
         for first_unit in range(0, tiles.units, k_tile_units):
             units = min(tiles.units - first_unit, k_tile_units)
             unpack_k_tile(tiles, first_row, first_unit, units, unpacked)
-            for token in nl.span(0, tokens, _TILE_TOKENS):
+            for token in nl.span(0, tokens, TILE_TOKENS):
                 inputs = activations.locate_group(xq, first_token + token, first_unit * unit_groups)
-                to_next_k_tile = k_tile_groups - token // _TILE_TOKENS * xq.groups
-                ahead = xq.groups if token + _TILE_TOKENS < tokens else to_next_k_tile
+                to_next_k_tile = k_tile_groups - token // TILE_TOKENS * xq.groups
+                ahead = xq.groups if token + TILE_TOKENS < tokens else to_next_k_tile
                 own = sums + token * _PANEL_TILES
                 add_k_tile(unpacked, units * unit_groups, inputs, ahead * x_tile_words, own)
         for at in nl.span(0, tokens * _PANEL_TILES, 1):
@@ -216,6 +216,11 @@ def gemm_kernel(format_: Any, quantize_x: bool) -> jit.CpuKernel:
             write_tile(sums + at, row, tiles.rows, bias, out, token)
 
     return gemm
+
+
+def layout_of(format_: Format, quantize_x: bool) -> Layout:
+    centre = _dot_for(format_.codes).centre if quantize_x else 0
+    return activations.layout_for(format_, quantize_x, TILE_TOKENS, centre)
 
 
 def gemm(
@@ -228,14 +233,12 @@ def gemm(
     bias: nl.Floats,
     out: nl.Floats,
 ) -> None:
-    centre = _dot_for(format_.codes).centre if quantize_x else 0
-    groups = tiles.units * format_.unit_groups
-    layout = activations.layout_for(format_, quantize_x, _TILE_TOKENS, centre)
+    groups, layout = tiles.units * format_.unit_groups, layout_of(format_, quantize_x)
     xq = prepare_activations(context, x, tokens, tiles.columns, groups, layout)
-    panels, token_tiles = nl.ceil_div(tiles.rows, _PANEL_ROWS), nl.ceil_div(tokens, _TILE_TOKENS)
+    panels, token_tiles = nl.ceil_div(tiles.rows, PANEL_ROWS), nl.ceil_div(tokens, TILE_TOKENS)
     to_fill_threads = min(_TASKS_PER_THREAD * context.threads // panels, token_tiles)
-    panel_tasks = max(nl.ceil_div(tokens, _TASK_TOKENS), to_fill_threads)
-    task_tokens = nl.ceil_div(token_tiles, panel_tasks) * _TILE_TOKENS
+    panel_tasks = max(nl.ceil_div(tokens, TASK_TOKENS), to_fill_threads)
+    task_tokens = nl.ceil_div(token_tiles, panel_tasks) * TILE_TOKENS
     kernel, tasks = gemm_kernel(format_, quantize_x), panels * nl.ceil_div(tokens, task_tokens)
     nanoseconds = token_tiles * (tiles.rows * tiles.columns // _WEIGHTS_PER_NANOSECOND)
     context.launch(kernel, tasks, nanoseconds, tiles, xq, task_tokens, bias, out)

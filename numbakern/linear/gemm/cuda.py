@@ -7,7 +7,7 @@ split's sums then go to scratch memory, and a last kernel adds them in order.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.linear.activations import Activations, layout_for
+from numbakern.linear.activations import Activations, Layout, layout_for
 from numbakern.linear.activations.cuda import prepare_activations, prepare_halves
 from numbakern.linear.formats import WORD_BYTES, Format
 from numbakern.linear.formats.decoding import make_stage_table
@@ -37,6 +37,37 @@ class Partition(NamedTuple):
     token_tiles: u32
     splits: u32
     split_units: i32
+
+
+class Segments(NamedTuple):
+    """For a grouped product, in which each token tile has its own expert."""
+
+    #: [token tiles, 4]: the expert, the first row of out, the number of tokens, and a spare word.
+    #: It is absent for a single matrix.
+    table: Pointer[u32]
+    expert_words: i64
+    panels: u32
+
+
+_ONE_MATRIX = Segments(nl.ABSENT, 0, 0)
+
+
+@nl.device_function
+def _find_job(partition: Partition, segments: Segments) -> tuple[u32, u32]:
+    """This thread block's panel and split as one number, and its token tile.
+
+    Neighbouring blocks share weights; or, where each token tile has other weights, activations.
+    """
+    is_grouped = nl.address_of(segments.table) != 0
+    inner = segments.panels if is_grouped else partition.token_tiles
+    major, minor = u32(u32(nl.block_index()) // inner), u32(u32(nl.block_index()) % inner)
+    return (minor, major) if is_grouped else (major, minor)
+
+
+@nl.device_function
+def _read_segment(segments: Segments, token_tile: u32) -> tuple[i64, i64, i64]:
+    expert, first, tokens, _ = nl.load_4_words(segments.table + 4 * i64(token_tile))
+    return i64(expert), i64(first), i64(tokens)
 
 
 def _make_copy_activations(words: int) -> Callable[..., Any]:
@@ -157,14 +188,15 @@ def gemm_kernel(format_: Format, config: TileConfig) -> jit.CudaKernel:
         partition: Partition,
         bias: nl.Floats,
         out: nl.Floats,
+        segments: Segments,
     ) -> None:
         """GEMM: out[splits, M, N] = x[M, K] @ W[N, K].T + bias[N], over each split of K.
 
         A thread block owns a panel, for one token tile and one split; a warp owns 32 of its rows.
         Only activations in halves have divisors[M], which are padded to whole token tiles.
+        With `segments`, there is one split, and W and bias have a leading axis of experts.
         """
-        job = u32(u32(nl.block_index()) // partition.token_tiles)
-        token_tile = u32(nl.block_index()) % partition.token_tiles
+        job, token_tile = _find_job(partition, segments)
         panel, split = job // partition.splits, i64(job % partition.splits)
         row = i64(panel) * _PANEL_ROWS + nl.thread_index()
         first_token = i64(token_tile) * tile_tokens
@@ -178,13 +210,21 @@ def gemm_kernel(format_: Format, config: TileConfig) -> jit.CudaKernel:
         for at in nl.unroll(columns):
             sums[at] = f32(0)
         nl.wait_for_inputs()
+        if nl.address_of(segments.table):
+            expert, _, present = _read_segment(segments, token_tile)
+            if not present:
+                return
+            source = source + expert * segments.expert_words
         if units:
             inputs = xq.words + first_group * group_words
             exponent = run_main_loop(source, units, inputs, weights, sums)
             finish(exponent, divisors + first_token, sums)
-        shift, staged = nl.read_float_or_zero(bias, min(row, tiles.rows - 1)), nl.cast(weights, f32)
-        tokens = i32(xq.tokens - first_token if row < tiles.rows else 0)
-        first = (split * xq.tokens + first_token) * tiles.rows + row
+        expert, first_result, present = 0, split * xq.tokens + first_token, xq.tokens - first_token
+        if nl.address_of(segments.table):  # again, which keeps it out of the main loop's registers
+            expert, first_result, present = _read_segment(segments, token_tile)
+        shift = nl.read_float_or_zero(bias, expert * tiles.rows + min(row, tiles.rows - 1))
+        tokens, staged = i32(present if row < tiles.rows else 0), nl.cast(weights, f32)
+        first = first_result * tiles.rows + row
         for n in nl.unroll(columns // nl.MMA_COLUMNS):
             own = sums + n * MMA_SUMS * WARP_MMAS
             start = first + n * nl.MMA_COLUMNS * tiles.rows
@@ -211,6 +251,17 @@ def reduce_splits(
         nl.write_float(out, result, total + nl.read_float_or_zero(bias, u32(result) % rows))
 
 
+def layout_of(format_: Format, quantize_x: bool, config: TileConfig) -> Layout:
+    centre = format_.codes.centre if format_.codes else 0
+    return layout_for(format_, quantize_x, config.tile_tokens, centre)
+
+
+def padded_groups(format_: Format, config: TileConfig, tiles: Tiles) -> int:
+    """A token's activations fill whole k-tiles."""
+    k_tile_units = config.k_tile_units(format_)
+    return nl.ceil_div(tiles.units, k_tile_units) * k_tile_units * format_.unit_groups
+
+
 def gemm(
     context: Any,
     format_: Format,
@@ -234,15 +285,13 @@ def gemm(
     partition = Partition(token_tiles, splits, k_tiles_per_split * k_tile_units)
     blocks = blocks * splits
 
-    groups, padded = k_tiles * k_tile_units * format_.unit_groups, token_tiles * config.tile_tokens
+    groups, padded = padded_groups(format_, config, tiles), token_tiles * config.tile_tokens
     words, divisors, sums = context.scratch(
         WORD_BYTES * padded * groups * config.group_words,
         WORD_BYTES * padded,
         WORD_BYTES * splits * results if splits > 1 else 0,
     )
-    centre = format_.codes.centre if format_.codes else 0
-    layout = layout_for(format_, quantize_x, config.tile_tokens, centre)
-    xq = Activations(words, tokens, groups, layout)
+    xq = Activations(words, tokens, groups, layout_of(format_, quantize_x, config))
     if config is configs.HALF:
         prepare_halves(context, x, tiles.columns, xq, quad_gap(format_), divisors)
     else:
@@ -250,9 +299,28 @@ def gemm(
 
     kernel = gemm_kernel(format_, config)
     if splits == 1:
-        context.launch(kernel, blocks, tiles, xq, divisors, partition, bias, out)
+        context.launch(kernel, blocks, tiles, xq, divisors, partition, bias, out, _ONE_MATRIX)
         return
     no_bias, partial = nl.floats(None), nl.Floats(sums, nl.FLOAT32_CODE)
-    context.launch(kernel, blocks, tiles, xq, divisors, partition, no_bias, partial)
+    context.launch(kernel, blocks, tiles, xq, divisors, partition, no_bias, partial, _ONE_MATRIX)
     blocks = nl.ceil_div(results, _PANEL_ROWS)
     context.launch(reduce_splits, blocks, sums, splits, results, tiles.rows, bias, out)
+
+
+def grouped_gemm(
+    context: Any,
+    format_: Format,
+    config: TileConfig,
+    tiles: Tiles,
+    xq: Activations,
+    divisors: Any,
+    bias: nl.Floats,
+    out: nl.Floats,
+    table: Any,
+    token_tiles: int,
+    expert_words: int,
+) -> None:
+    """The products of prepared activations with the experts that a `Segments` table names."""
+    panels, partition = nl.ceil_div(tiles.rows, _PANEL_ROWS), Partition(token_tiles, 1, tiles.units)
+    arguments = tiles, xq, divisors, partition, bias, out, Segments(table, expert_words, panels)
+    context.launch(gemm_kernel(format_, config), token_tiles * panels, *arguments)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, group_words, layout_for
+from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, Layout, group_words, layout_for
 from numbakern.linear.activations.cpu import prepare_activations, write_tile
 from numbakern.linear.formats import GROUP_QUADS, QUAD, Format
 from numbakern.linear.formats.decoding import decoder_of, make_read_weights
@@ -16,14 +16,14 @@ from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Lanes, Pointer, f32, i64, u32
 
 #: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
-_STREAMS = 2
+STREAMS = 2
 #: Tasks are long, since each starts with nothing prefetched, but several let threads end together.
 _TASK_BYTES, _TASKS_PER_THREAD = 1 << 20, 8
 #: A block's groups are all unrolled, unless each lane loads its own codes from a small grid. That
 #: makes 2,000 instructions, which run faster as a loop over this many groups at a time.
 _GATHERING_GROUPS = 2
-_BYTES_PER_NANOSECOND = 16
-_for_each_stream = nl.local_array(nl.FloatVec, _STREAMS)
+BYTES_PER_NANOSECOND = 16
+_for_each_stream = nl.local_array(nl.FloatVec, STREAMS)
 
 
 def _dot_for(codes: Any) -> Any:
@@ -135,13 +135,13 @@ def gemv_kernel(format_: Format) -> jit.CpuKernel:
     ) -> None:
         """GEMV: out[N] = W[N, K] @ x[K] + bias[N].
 
-        A task owns `_STREAMS` ranges of `height` rows, and a lane owns a row.
+        A task owns `STREAMS` ranges of `height` rows, and a lane owns a row.
         """
         sums, row_words = _for_each_stream(), tiles.units * unit_words
-        start = task * _STREAMS * height
+        start = task * STREAMS * height
         for first_row in range(start, start + height, TILE_ROWS):
-            streams = min((tiles.rows - first_row + height - 1) // height, _STREAMS)
-            for stream in nl.unroll(_STREAMS):
+            streams = min((tiles.rows - first_row + height - 1) // height, STREAMS)
+            for stream in nl.unroll(STREAMS):
                 sums[stream] = nl.splat(nl.FloatVec, 0)
             for unit in range(tiles.units):
                 for stream in range(streams):
@@ -155,6 +155,10 @@ def gemv_kernel(format_: Format) -> jit.CpuKernel:
     return gemv
 
 
+def layout_of(format_: Format) -> Layout:
+    return layout_for(format_, True, 1, _dot_for(format_.codes).centre if format_.codes else 0)
+
+
 def gemv(
     context: CpuContext,
     format_: Format,
@@ -163,14 +167,13 @@ def gemv(
     bias: nl.Floats,
     out: nl.Floats,
 ) -> None:
-    centre = _dot_for(format_.codes).centre if format_.codes else 0
-    groups, layout = tiles.units * format_.unit_groups, layout_for(format_, True, 1, centre)
+    groups, layout = tiles.units * format_.unit_groups, layout_of(format_)
     xq = prepare_activations(context, x, 1, tiles.columns, groups, layout)
     tile_count = nl.ceil_div(tiles.rows, TILE_ROWS)
     tile_bytes = TILE_ROWS * tiles.units * format_.unit_bytes
     fewest_tasks = _TASKS_PER_THREAD * context.threads
     task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), tile_count // fewest_tasks)
-    height = max(task_tiles // _STREAMS, 1) * TILE_ROWS
-    tasks = nl.ceil_div(tiles.rows, _STREAMS * height)
-    nanoseconds = tile_count * tile_bytes // _BYTES_PER_NANOSECOND
+    height = max(task_tiles // STREAMS, 1) * TILE_ROWS
+    tasks = nl.ceil_div(tiles.rows, STREAMS * height)
+    nanoseconds = tile_count * tile_bytes // BYTES_PER_NANOSECOND
     context.launch(gemv_kernel(format_), tasks, nanoseconds, tiles, height, xq.words, bias, out)

@@ -1,10 +1,10 @@
 """GEMV on the GPU, with `dp4a`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.linear import activations
-from numbakern.linear.activations import INT8_WORDS, SCALE, Activations
+from numbakern.linear.activations import INT8_WORDS, SCALE, Activations, Layout
 from numbakern.linear.activations.cuda import prepare_activations
 from numbakern.linear.formats import GROUP_QUADS, QUAD, WORD_BYTES, Format
 from numbakern.linear.formats.decoding import decoder_of, make_read_weights, make_stage_table
@@ -30,6 +30,32 @@ _PREFETCH_BYTES, _PREFETCH_MULTIPLE = 4 << 20, 512
 _SMALL_UNIT_WORDS = 10
 
 _partials = nl.shared_array(f32, _MOST_WARPS * TILE_ROWS)
+
+
+class Choices(NamedTuple):
+    """The experts that one token chose, of one stack or of two that are alike."""
+
+    ids: nl.Integers  # absent for a single matrix
+    k: u32
+    experts: i32
+    expert_tiles: u32
+    expert_words: i64
+    #: From the first stack's tiles to the second's.
+    second_words: i64
+    second_bias: nl.Floats
+
+
+_ONE_MATRIX = Choices(nl.IN_ORDER, 0, 0, 0, 0, 0, nl.floats(None))
+
+
+@nl.device_function
+def _find_choice(choices: Choices) -> tuple[i64, i64, i64, i64]:
+    """This thread block's row of out, its choice, that choice's expert, and its tile there."""
+    if not nl.address_of(choices.ids.data):
+        return i64(0), i64(0), i64(0), i64(nl.block_index())
+    product, tile = divmod(u32(nl.block_index()), choices.expert_tiles)
+    choice = i64(product) - (i64(choices.k) if product >= choices.k else 0)
+    return i64(product), choice, nl.read_integer(choices.ids, choice), i64(tile)
 
 
 def _make_add_int8_unit(format_: Any) -> Callable[..., Any]:
@@ -141,6 +167,18 @@ def _make_load_units(unit_words: int, x_unit_words: int, at_once: int) -> Callab
     return load_units
 
 
+@nl.device_function
+def _write_result(total: f32, rows: i64, bias: nl.Floats, out: nl.Floats, choices: Choices) -> None:
+    """The choice is looked up again, which keeps it out of the main loop's registers."""
+    product, choice, expert, tile = _find_choice(choices)
+    row, own_bias = tile * TILE_ROWS + nl.thread_index(), bias
+    if product != choice:
+        own_bias = choices.second_bias
+    if row < rows:
+        shift = nl.read_float_or_zero(own_bias, expert * rows + row)
+        nl.write_float(out, product * rows + row, total + shift)
+
+
 @jit.variants(FORMATS)
 def gemv_kernel(format_: Format) -> jit.CudaKernel:
     quantize_x, unit_words = format_.codes is not None, format_.unit_words
@@ -155,12 +193,19 @@ def gemv_kernel(format_: Format) -> jit.CudaKernel:
 
     @jit.cuda_kernel(warps * nl.WARP, _BLOCKS_PER_SM)
     def gemv(
-        tiles: Tiles, inputs: Pointer[u32], prefetch_bytes: i32, bias: nl.Floats, out: nl.Floats
+        tiles: Tiles,
+        inputs: Pointer[u32],
+        prefetch_bytes: i32,
+        bias: nl.Floats,
+        out: nl.Floats,
+        choices: Choices,
     ) -> None:
         """GEMV: out[N] = W[N, K] @ x[K] + bias[N].
 
         A thread block owns a tile of 8 rows, and lane l has row l % 8. Each 8 lanes stride over the
         units of K, and their sums are added at the end.
+
+        With `choices`, there are inputs[k, K] and bias[E, N], and out is [stacks, k, N].
         """
         source = tiles.words + nl.block_index() * tiles.units * unit_words * TILE_ROWS
         if nl.thread_index() == 0 and prefetch_bytes:
@@ -171,6 +216,14 @@ def gemv_kernel(format_: Format) -> jit.CudaKernel:
         first, words, total = i32(nl.warp_index() * _WARP_UNITS * at_once), some_units(), f32(0)
         staged = all_staged() + (first + in_warp) * x_unit_stride
         nl.wait_for_inputs()
+        if nl.address_of(choices.ids.data):
+            product, choice, expert, tile = _find_choice(choices)
+            if not 0 <= expert < choices.experts:
+                return
+            stack = tiles.words + (0 if product == choice else choices.second_words)
+            in_matrix = tile * tiles.units * unit_words * TILE_ROWS
+            source = stack + (expert * choices.expert_words + in_matrix)
+            inputs = inputs + choice * tiles.units * x_unit_words
         for start in nl.span(first, units, nl.block_size() // TILE_ROWS * at_once):
             load_units(source, inputs, i32(start + in_warp), units, words, staged)
             for number in nl.unroll(at_once):
@@ -181,26 +234,54 @@ def gemv_kernel(format_: Format) -> jit.CudaKernel:
         if nl.lane_index() < TILE_ROWS:
             _partials()[nl.warp_index() * TILE_ROWS + row] = total
         nl.sync_block()
-        out_row = nl.block_index() * TILE_ROWS + row
-        if nl.thread_index() < TILE_ROWS and out_row < tiles.rows:
+        if nl.thread_index() < TILE_ROWS:
             total = f32(0)
             for at in nl.span(row, nl.block_size() // _WARP_UNITS, TILE_ROWS):
                 total += _partials()[at]
-            nl.write_float(out, out_row, total + nl.read_float_or_zero(bias, out_row))
+            _write_result(total, tiles.rows, bias, out, choices)
 
     return gemv
+
+
+def layout_of(format_: Format) -> Layout:
+    return activations.layout_for(format_, True, 1, format_.codes.centre if format_.codes else 0)
+
+
+def _threads_for(format_: Format, tiles: Tiles) -> int:
+    useful_warps = nl.ceil_div(tiles.units, _WARP_UNITS * _units_at_once(format_))
+    return max(min(useful_warps, _warps_for(format_)), 1) * nl.WARP
 
 
 def gemv(
     context: Any, format_: Format, tiles: Tiles, x: nl.Floats, bias: nl.Floats, out: nl.Floats
 ) -> None:
-    layout = activations.layout_for(format_, True, 1, format_.codes.centre if format_.codes else 0)
+    layout, threads = layout_of(format_), _threads_for(format_, tiles)
     groups, tile_count = tiles.units * format_.unit_groups, nl.ceil_div(tiles.rows, TILE_ROWS)
     (inputs,) = context.scratch(activations.activation_bytes(1, groups, layout))
     prepare_activations(context, x, tiles.columns, Activations(inputs, 1, groups, layout))
-    useful_warps = nl.ceil_div(tiles.units, _WARP_UNITS * _units_at_once(format_))
-    threads = max(min(useful_warps, _warps_for(format_)), 1) * nl.WARP
     tile_bytes = WORD_BYTES * TILE_ROWS * tiles.units * format_.unit_words
     prefetch_bytes = min(_PREFETCH_BYTES // tile_count & -_PREFETCH_MULTIPLE, tile_bytes)
-    kernel = gemv_kernel(format_)
-    context.launch(kernel, tile_count, tiles, inputs, prefetch_bytes, bias, out, threads=threads)
+    arguments = tiles, inputs, prefetch_bytes, bias, out, _ONE_MATRIX
+    context.launch(gemv_kernel(format_), tile_count, *arguments, threads=threads)
+
+
+def chosen_gemv(
+    context: Any,
+    format_: Format,
+    tiles: Any,
+    inputs: Any,
+    bias: nl.Floats,
+    out: nl.Floats,
+    ids: nl.Integers,
+    k: int,
+    experts: int,
+    expert_words: int,
+    second: tuple[Any, nl.Floats] | None,
+) -> None:
+    """One token's products with k experts, and with the same ones of any `second` stack."""
+    tile_count, (other, second_bias) = nl.ceil_div(tiles.rows, TILE_ROWS), second or (tiles, bias)
+    second_words = (other.words.address - tiles.words.address) // WORD_BYTES
+    choices = Choices(ids, k, experts, tile_count, expert_words, second_words, second_bias)
+    blocks, threads = k * (2 * tile_count if second else tile_count), _threads_for(format_, tiles)
+    arguments = tiles, inputs, 0, bias, out, choices
+    context.launch(gemv_kernel(format_), blocks, *arguments, threads=threads)
