@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from bench.cache import ops, serving
+from bench.cache import ops, serving, sharded
 from bench.cache.trials import Bags, Prepared
 from bench.cache.workload import (
     BATCH,
@@ -50,6 +50,8 @@ def cases(setting: Setting) -> Iterator[Case]:
         1,
     )
     jobs = [(name, "int8", prepare) for name, prepare in (ops.CASES | serving.CASES).items()]
+    if (not options.cases or set(options.cases) & set(sharded.CASES)) and setting.torch:
+        jobs += [(name, "int8", prepare) for name, prepare in sharded.CASES.items()]
     if setting.is_gpu:
         jobs.insert(1, ("linearize in a graph", "int8", ops.linearize_in_graph))
         if setting.torch:

@@ -94,9 +94,11 @@ class Workload:
             np.bitwise_xor(first, is_code * np.uint8(number % 256), out=data)
             self.tables.append(nk.EmbeddingTable(data, row_type, self.dim))
 
-    def cache(self, policy: str, load_factor: float | None = None) -> nk.EmbeddingCache:
+    def cache(
+        self, policy: str, load_factor: float | None = None, kind: Any = nk.EmbeddingCache
+    ) -> nk.EmbeddingCache:
         resident = len(self.tables) - self.cached_tables
-        return nk.EmbeddingCache(
+        return kind(
             self.tables,
             device=self.setting.device,
             policy=policy,

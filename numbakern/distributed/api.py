@@ -14,6 +14,7 @@ from numbakern.cache import CacheStats, EmbeddingCache, EmbeddingTable, pool
 from numbakern.cache.requests import batch_of
 from numbakern.cache.row_lists import read_remappings, read_rows_by_table
 from numbakern.cache.storage.geometry import check_list
+from numbakern.cache.table import is_writable
 from numbakern.distributed.collectives import Group
 from numbakern.distributed.exchange import Exchange, Request
 from numbakern.distributed.messages import POOLED, UNPOOLED
@@ -92,6 +93,7 @@ class ShardedEmbeddingCache:
         return list(range(len(formats))) if given is None else [int(some) for some in given]
 
     def _build(self, tables: Sequence[Any], cache_id: int, **options: Any) -> None:
+        self._tables = tuple(tables)
         self._cache: EmbeddingCache | None = None
         self._exchange: Exchange | None = None
         if self._group.size < _FEWEST_TO_EXCHANGE:
@@ -200,6 +202,8 @@ class ShardedEmbeddingCache:
         """`EmbeddingCache.update` of some of `local_rows`. Other ranks take no part."""
         rows = self._in_own_block(table_number, rows)
         if self._cache and table_number in (own := self._sharding.own_tables):
+            if not is_writable(self._tables[table_number]):
+                raise ValueError(f"table {table_number} is read-only; expected writable data")
             self._cache.update(own.index(table_number), rows, values)
 
     def invalidate(self, table_number: int, rows: Array) -> None:

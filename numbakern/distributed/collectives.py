@@ -70,8 +70,7 @@ class Group:
         # Collectives follow torch's stream, and not CuPy's.
         has_other_stream = is_cupy(source.array)
         context.wait() if has_other_stream else context.flush()
-        wrap = self._torch.from_dlpack if has_other_stream else self._torch.as_tensor
-        incoming, outgoing = (wrap(buffer.array)[:-1] for buffer in (target, source))
+        incoming, outgoing = (self._as_tensor(buffer.array)[:-1] for buffer in (target, source))
         self._dist.all_to_all_single(
             incoming, outgoing, received.tolist(), sent.tolist(), self._group
         )
@@ -79,6 +78,11 @@ class Group:
             self._torch.cuda.current_stream(context.device).synchronize()
         self.bytes_sent += int(sent.sum() - sent[self.rank]) * source.itemsize
         return target
+
+    def _as_tensor(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return self._torch.from_numpy(array)
+        return self._torch.from_dlpack(array) if is_cupy(array) else array
 
 
 def message_buffer(context: Any, sizes: np.ndarray, dtype: np.dtype) -> Buffer:

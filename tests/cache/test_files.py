@@ -17,7 +17,8 @@ from numbakern.cache import files
 from numbakern.runtime.host import progress
 from tests.cache.caches import numbered_table
 from tests.cache.reference import ROW_TYPES, decode, pool
-from tests.runtime.subprocesses import run_code
+from tests.runtime.subprocesses import ROOT, run_code
+from tests.test_docs import blocks_of, run
 
 #: Written by the first release that had table files. It must never be written again.
 VERSION_1 = Path(__file__).with_name("tables-v1.gguf")
@@ -77,6 +78,11 @@ def test_every_kind_of_table_comes_back_and_serves(device, tmp_path, monkeypatch
     pooled = device.numpy(cache.lookup(device.array(indices), device.array(offsets)))
     expected = pool([decode(table) for table in tables.values()], indices, offsets)
     np.testing.assert_allclose(pooled, expected, atol=1e-5)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert list(run(blocks_of(ROOT / "docs/serving.md")[:1])["tables"]) == ["users", "items"]
 
 
 def test_no_tables_make_a_file_too(path):

@@ -212,6 +212,17 @@ def test_each_rank_counts_and_updates_its_own_rows(on_ranks):
     ]
 
 
+def test_a_read_only_table_is_named_by_its_number_among_all(on_ranks):
+    def work(rank, make):
+        table = numbered_table(4)
+        table.data.flags.writeable = False
+        cache = make([None, table] if rank else [table, None])
+        with pytest.raises(ValueError, match=f"table {rank} is read-only"):
+            cache.update(rank, [0], [[1.0]])
+
+    on_ranks(2, work)
+
+
 def test_pruning_maps_are_those_of_the_whole_tables(on_ranks):
     def work(rank, make):
         tables = [third_of(numbered_table(9), rank)] * 2
@@ -251,7 +262,7 @@ def test_hot_rows_warm_a_cache_that_is_shared_out_otherwise(on_ranks):
 
 def test_importing_the_package_imports_no_torch():
     printed = run_code("""
-        import sys, numbakern as nk, numbakern.distributed
+        import sys, numbakern as nk
         print(nk.distributed.ShardedEmbeddingCache.__name__, "torch" in sys.modules)
     """)
     assert printed == "ShardedEmbeddingCache False"

@@ -1,5 +1,6 @@
 """Real process groups: three ranks with gloo, and one with NCCL."""
 
+import contextlib
 import datetime
 import os
 from concurrent.futures.process import BrokenProcessPool
@@ -13,13 +14,15 @@ from tests.cache.caches import numbered_table
 from tests.devices import Cpu, Cuda
 from tests.distributed import workloads
 from tests.distributed.ranks import Ranks
+from tests.runtime.subprocesses import ROOT
 from tests.sanitized import TOOL
+from tests.test_docs import blocks_of, run
 
 dist = pytest.importorskip("torch.distributed")
 pytestmark = pytest.mark.skipif(bool(TOOL), reason="child processes would not be checked")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def started():
     """Starting ranks takes seconds, so tests share them until one ends a rank."""
     groups = []
@@ -129,6 +132,17 @@ def test_blocks_reach_spawned_ranks_from_a_file(three, tmp_path):
     }
     nk.save_tables(tmp_path / "blocks.gguf", blocks)
     assert three.run(_serve_from_files, nk.load_tables(tmp_path / "blocks.gguf")) == [[[8]]] * 3
+
+
+def _run_the_manuals_example(rank, folder):
+    files, _, sharded = blocks_of(ROOT / "docs/serving.md")
+    (folder / str(rank)).mkdir()
+    with contextlib.chdir(folder / str(rank)), mock.patch.object(dist, "init_process_group"):
+        return run([files, sharded])["pooled"][0, [0, -1]].tolist()
+
+
+def test_the_manuals_example_runs(three, tmp_path):
+    assert three.run(_run_the_manuals_example, tmp_path) == [[1, 2]] * 3
 
 
 def _compile_a_model(rank):
