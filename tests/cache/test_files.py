@@ -4,6 +4,7 @@ import copy
 import io
 import os
 import pickle
+import struct
 import sys
 import tracemalloc
 from pathlib import Path
@@ -101,6 +102,19 @@ def test_saving_and_loading_hold_no_table_in_memory(path, monkeypatch):
     finally:
         tracemalloc.stop()
     assert last_row == list(range(64)) and peak < table.data.size / 8
+
+
+def test_a_table_may_lie_beyond_32_bit_offsets(path):
+    """The first table is made 2**32 rows longer, as a hole that takes no disk."""
+    whole, added = path.read_bytes(), 2**32 * 16
+    header = whole[:4096].replace(struct.pack("<QQ", 16, 40), struct.pack("<QQ", 16, 40 + 2**32))
+    header = header.replace(struct.pack("<IQ", 24, 4096), struct.pack("<IQ", 24, 4096 + added))
+    with path.open("wb") as file:
+        file.write(header + whole[4096:8192])
+        file.seek(added, os.SEEK_CUR)
+        file.write(whole[8192:])
+    tables = nk.load_tables(path)
+    assert tables["a"].rows == 40 + 2**32 and tables["b"].to_float()[8] == 8
 
 
 def test_a_terminal_shows_progress(path, monkeypatch):
