@@ -196,10 +196,9 @@ def multiply_segments(
             inputs = activations.locate_group(xq, token, 0)
             out = _floats_from(results, (first + token) * rows)
             _call_gemv(kernels.gemv, part, tiles, task_rows // gemv.STREAMS, inputs, bias, out)
-        return
-    out = _floats_from(results, first * rows)
-    for row in range(part * task_rows, min((part + 1) * task_rows, rows), PANEL_ROWS):
-        _call_gemm(kernels.gemm, row // PANEL_ROWS, tiles, xq, TASK_TOKENS, bias, out)
+    else:
+        out = _floats_from(results, first * rows)
+        _call_gemm(kernels.gemm, part, tiles, xq, task_rows, TASK_TOKENS, bias, out)
 
 
 def _kernels_for(grouping: Grouping, product: Product) -> Kernels:

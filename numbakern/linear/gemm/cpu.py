@@ -1,12 +1,12 @@
 """GEMM on the CPU.
 
 A panel's k-tile is unpacked once into the L1 cache, in nearly the same layout for every format, and
-then multiplied by one token tile after another.
+then multiplied by one token tile after another. Meanwhile, the next k-tile is prefetched.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.linear import activations
 from numbakern.linear.activations import INT8_WORDS, SCALE, SUMS, Activations, Layout
@@ -19,7 +19,7 @@ from numbakern.linear.repack.cpu import TILE_ROWS, make_prefetch
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
-from numbakern.runtime.lang import Pointer, f32, i64, u32
+from numbakern.runtime.lang import Pointer, f32, i64, u8, u32
 
 #: A token tile's sums for a panel take half of the vector registers.
 TILE_TOKENS, _PANEL_TILES = 4, 4 if nl.VNNI else 2
@@ -27,14 +27,36 @@ _SUMS = TILE_TOKENS * _PANEL_TILES
 PANEL_ROWS = _PANEL_TILES * TILE_ROWS
 #: The most tokens that share an unpacked k-tile.
 TASK_TOKENS = 128
+#: A task has several small panels, since it starts with nothing prefetched.
+_TASK_BYTES = 256 << 10
 _TASKS_PER_THREAD, _WEIGHTS_PER_NANOSECOND = 4, 16
 _LINE_WORDS = nl.CACHE_LINE // WORD_BYTES
 #: Unpacked codes are followed by a scale and an offset for each of up to two parts.
 _INT8_VECTORS = (GROUP_QUADS + 2 * 2) * _PANEL_TILES
+#: The columns in an iteration of the float main loop.
+_FLOAT_COLUMNS = 8
 _GROUP_VECTORS = {True: _INT8_VECTORS, False: GROUP * _PANEL_TILES}
 
 _int_sums, _float_sums = nl.local_array(nl.IntVec, _SUMS), nl.local_array(nl.FloatVec, _SUMS)
 _task_sums = nl.local_array(nl.FloatVec, TASK_TOKENS * _PANEL_TILES)
+
+
+class _Ahead(NamedTuple):
+    """What the main loop prefetches, a little in each iteration."""
+
+    #: The next token tile's activations.
+    inputs: Pointer[u32]
+    #: A share of the next k-tile, in the panel's first tile; and the bytes to its next tile.
+    weights: Pointer[u8]
+    tile_bytes: i64
+    #: The bytes for each group of this k-tile.
+    step: i64
+
+
+@nl.device_function
+def _prefetch_weights(ahead: _Ahead, offset: i64) -> None:
+    for tile in nl.unroll(_PANEL_TILES):
+        nl.prefetch_far(ahead.weights + (tile * ahead.tile_bytes + offset))
 
 
 def _dot_for(codes: Any) -> nl.ByteDot:
@@ -82,7 +104,7 @@ def _make_add_int8_k_tile(
 ) -> Callable[..., Any]:
     """Make ``add_k_tile(unpacked, groups, inputs, ahead, sums)``.
 
-    sums: [TILE_TOKENS, _PANEL_TILES]. The next call's inputs lie `ahead` words past `inputs`.
+    sums: [TILE_TOKENS, _PANEL_TILES].
     """
     part_quads = GROUP_QUADS // parts
 
@@ -115,11 +137,13 @@ def _make_add_int8_k_tile(
 
     @nl.device_function
     def add_k_tile(
-        unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
+        unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: _Ahead, sums: Pointer[Any]
     ) -> None:
-        for _ in nl.span(0, groups, 1):
+        for group in nl.span(0, groups, 1):
+            later_inputs = ahead.inputs + group * TILE_TOKENS * INT8_WORDS
             for line in nl.unroll(TILE_TOKENS * INT8_WORDS // _LINE_WORDS):
-                nl.prefetch(inputs + (ahead + _LINE_WORDS * line))
+                nl.prefetch(later_inputs + _LINE_WORDS * line)
+            _prefetch_weights(ahead, group * ahead.step)
             for part in nl.unroll(parts):
                 add_part(unpacked, part, inputs, sums)
             unpacked, inputs = unpacked + _INT8_VECTORS, inputs + TILE_TOKENS * INT8_WORDS
@@ -129,20 +153,27 @@ def _make_add_int8_k_tile(
 
 @nl.device_function
 def _add_float_k_tile(
-    unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: i64, sums: Pointer[Any]
+    unpacked: Pointer[Any], groups: i64, inputs: Pointer[u32], ahead: _Ahead, sums: Pointer[Any]
 ) -> None:
     partials = _float_sums()  # short sums keep the rounding error down
     for at in nl.unroll(_SUMS):
         partials[at] = nl.splat(nl.FloatVec, 0)
-    for number in nl.span(0, groups * GROUP_QUADS, 1):
-        weights = nl.cast(unpacked, nl.FloatVec) + number * QUAD * _PANEL_TILES
-        x = nl.cast(inputs, f32) + ((number >> 3) * TILE_TOKENS * GROUP + (number & 7) * QUAD)
-        nl.prefetch(inputs + (ahead + number * TILE_TOKENS * QUAD))
-        for i in nl.unroll(QUAD):
-            for at in nl.unroll(_SUMS):
-                token, tile = at // _PANEL_TILES, at % _PANEL_TILES
-                weight = weights[i * _PANEL_TILES + tile]
-                partials[at] = nl.fma(weight, x[token * GROUP + i], partials[at])
+    for group in nl.span(0, groups, 1):
+        weights = nl.cast(unpacked, nl.FloatVec) + group * GROUP * _PANEL_TILES
+        x = nl.cast(inputs, f32) + group * TILE_TOKENS * GROUP
+        later_inputs, offset = ahead.inputs + group * TILE_TOKENS * GROUP, group * ahead.step
+        for _ in nl.span(0, GROUP // _FLOAT_COLUMNS, 1):
+            for line in nl.unroll(TILE_TOKENS * _FLOAT_COLUMNS // _LINE_WORDS):
+                nl.prefetch(later_inputs + _LINE_WORDS * line)
+            _prefetch_weights(ahead, offset)
+            for i in nl.unroll(_FLOAT_COLUMNS):
+                for at in nl.unroll(_SUMS):
+                    token, tile = at // _PANEL_TILES, at % _PANEL_TILES
+                    weight = weights[i * _PANEL_TILES + tile]
+                    partials[at] = nl.fma(weight, x[token * GROUP + i], partials[at])
+            weights, x = weights + _FLOAT_COLUMNS * _PANEL_TILES, x + _FLOAT_COLUMNS
+            later_inputs = later_inputs + TILE_TOKENS * _FLOAT_COLUMNS
+            offset += ahead.step * _FLOAT_COLUMNS // GROUP
     for at in nl.unroll(_SUMS):
         sums[at] += partials[at]
 
@@ -185,35 +216,60 @@ def gemm_kernel(format_: Any, quantize_x: bool) -> jit.CpuKernel:
     k_tile_groups = 16 if quantize_x and not nl.VNNI else 8  # up to 32 KB
     k_tile_units = k_tile_groups // unit_groups
     one_k_tile = nl.local_array(nl.WordVec, k_tile_groups * _GROUP_VECTORS[quantize_x])
+    unit_bytes = WORD_BYTES * format_.unit_words * TILE_ROWS
+
+    @nl.device_function
+    def add_panel(
+        tiles: Tiles, first_row: i64, xq: Activations, first_token: i64, tokens: i64, sums: Any
+    ) -> None:
+        unpacked, tile_bytes = one_k_tile(), tiles.units * unit_bytes
+        panel = nl.cast(tiles.words, u8) + first_row // TILE_ROWS * tile_bytes
+        for first_unit in range(0, tiles.units, k_tile_units):
+            units, next_unit = (
+                min(tiles.units - first_unit, k_tile_units),
+                first_unit + k_tile_units,
+            )
+            unpack_k_tile(tiles, first_row, first_unit, units, unpacked)
+            later, groups = panel + next_unit * unit_bytes, units * unit_groups
+            if next_unit >= tiles.units:
+                later, next_unit = panel + _PANEL_TILES * tile_bytes, 0
+            later_bytes = min(tiles.units - next_unit, k_tile_units) * unit_bytes
+            step = later_bytes // (groups * nl.ceil_div(tokens, TILE_TOKENS))
+            for token in nl.span(0, tokens, TILE_TOKENS):
+                inputs = activations.locate_group(xq, first_token + token, first_unit * unit_groups)
+                next_inputs = inputs + xq.groups * x_tile_words
+                if token + TILE_TOKENS >= tokens:
+                    next_inputs = activations.locate_group(xq, first_token, next_unit * unit_groups)
+                ahead = _Ahead(next_inputs, later, tile_bytes, step)
+                add_k_tile(unpacked, groups, inputs, ahead, sums + token * _PANEL_TILES)
+                later = later + groups * step
 
     @jit.CpuKernel
     def gemm(
-        task: i64, tiles: Tiles, xq: Activations, task_tokens: i64, bias: nl.Floats, out: nl.Floats
+        task: i64,
+        tiles: Tiles,
+        xq: Activations,
+        task_rows: i64,
+        task_tokens: i64,
+        bias: nl.Floats,
+        out: nl.Floats,
     ) -> None:
         """GEMM: out[M, N] = x[M, K] @ W[N, K].T + bias[N].
 
-        A task owns a panel for `task_tokens` tokens, and a lane owns a row.
+        A task owns `task_rows`, which are whole panels, for `task_tokens`. A lane owns a row.
         """
-        panels = nl.ceil_div(tiles.rows, PANEL_ROWS)
-        first_row, first_token = task % panels * PANEL_ROWS, task // panels * task_tokens
-        tokens = min(xq.tokens - first_token, task_tokens)
-        unpacked, sums = one_k_tile(), _task_sums()
-        for at in nl.span(0, (tokens + TILE_TOKENS - 1 & -TILE_TOKENS) * _PANEL_TILES, 1):
-            row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
-            prefetch_results(row, tiles.rows, out, token)
-            sums[at] = nl.splat(nl.FloatVec, 0)
-        for first_unit in range(0, tiles.units, k_tile_units):
-            units = min(tiles.units - first_unit, k_tile_units)
-            unpack_k_tile(tiles, first_row, first_unit, units, unpacked)
-            for token in nl.span(0, tokens, TILE_TOKENS):
-                inputs = activations.locate_group(xq, first_token + token, first_unit * unit_groups)
-                to_next_k_tile = k_tile_groups - token // TILE_TOKENS * xq.groups
-                ahead = xq.groups if token + TILE_TOKENS < tokens else to_next_k_tile
-                own = sums + token * _PANEL_TILES
-                add_k_tile(unpacked, units * unit_groups, inputs, ahead * x_tile_words, own)
-        for at in nl.span(0, tokens * _PANEL_TILES, 1):
-            row, token = first_row + at % _PANEL_TILES * TILE_ROWS, first_token + at // _PANEL_TILES
-            write_tile(sums + at, row, tiles.rows, bias, out, token)
+        batch, part = divmod(task, nl.ceil_div(tiles.rows, task_rows))
+        first_token, end = batch * task_tokens, min((part + 1) * task_rows, tiles.rows)
+        tokens, sums = min(xq.tokens - first_token, task_tokens), _task_sums()
+        for first_row in range(part * task_rows, end, PANEL_ROWS):
+            for at in nl.span(0, (tokens + TILE_TOKENS - 1 & -TILE_TOKENS) * _PANEL_TILES, 1):
+                row = first_row + at % _PANEL_TILES * TILE_ROWS
+                prefetch_results(row, tiles.rows, out, first_token + at // _PANEL_TILES)
+                sums[at] = nl.splat(nl.FloatVec, 0)
+            add_panel(tiles, first_row, xq, first_token, tokens, sums)
+            for at in nl.span(0, tokens * _PANEL_TILES, 1):
+                row = first_row + at % _PANEL_TILES * TILE_ROWS
+                write_tile(sums + at, row, tiles.rows, bias, out, first_token + at // _PANEL_TILES)
 
     return gemm
 
@@ -239,6 +295,10 @@ def gemm(
     to_fill_threads = min(_TASKS_PER_THREAD * context.threads // panels, token_tiles)
     panel_tasks = max(nl.ceil_div(tokens, TASK_TOKENS), to_fill_threads)
     task_tokens = nl.ceil_div(token_tiles, panel_tasks) * TILE_TOKENS
-    kernel, tasks = gemm_kernel(format_, quantize_x), panels * nl.ceil_div(tokens, task_tokens)
+    panel_bytes = max(PANEL_ROWS * tiles.units * format_.unit_bytes, 1)
+    to_share_out = panels // (_TASKS_PER_THREAD * context.threads)
+    task_rows = max(min(_TASK_BYTES // panel_bytes, to_share_out), 1) * PANEL_ROWS
+    tasks = nl.ceil_div(tiles.rows, task_rows) * nl.ceil_div(tokens, task_tokens)
     nanoseconds = token_tiles * (tiles.rows * tiles.columns // _WEIGHTS_PER_NANOSECOND)
-    context.launch(kernel, tasks, nanoseconds, tiles, xq, task_tokens, bias, out)
+    arguments = tiles, xq, task_rows, task_tokens, bias, out
+    context.launch(gemm_kernel(format_, quantize_x), tasks, nanoseconds, *arguments)
