@@ -18,7 +18,7 @@ from numbakern.runtime.lang import Lanes, Pointer, f32, i64, u32
 #: A task reads this many distant tiles by turns, which keeps more of memory in flight than one.
 STREAMS = 2
 #: Tasks are long, since each starts with nothing prefetched, but several let threads end together.
-_TASK_BYTES, _TASKS_PER_THREAD = 1 << 20, 8
+_FEWEST_TASK_BYTES, _MOST_TASK_BYTES, _TASKS_PER_THREAD = 256 << 10, 1 << 20, 8
 #: A block's groups are all unrolled, unless each lane loads its own codes from a small grid. That
 #: makes 2,000 instructions, which run faster as a loop over this many groups at a time.
 _GATHERING_GROUPS = 2
@@ -170,10 +170,9 @@ def gemv(
     groups, layout = tiles.units * format_.unit_groups, layout_of(format_)
     xq = prepare_activations(context, x, 1, tiles.columns, groups, layout)
     tile_count = nl.ceil_div(tiles.rows, TILE_ROWS)
-    tile_bytes = TILE_ROWS * tiles.units * format_.unit_bytes
-    fewest_tasks = _TASKS_PER_THREAD * context.threads
-    task_tiles = min(_TASK_BYTES // max(tile_bytes, 1), tile_count // fewest_tasks)
-    height = max(task_tiles // STREAMS, 1) * TILE_ROWS
-    tasks = nl.ceil_div(tiles.rows, STREAMS * height)
-    nanoseconds = tile_count * tile_bytes // BYTES_PER_NANOSECOND
+    nbytes, threads = tile_count * TILE_ROWS * tiles.units * format_.unit_bytes, context.threads
+    thread_tasks = min(max(nbytes // (threads * _FEWEST_TASK_BYTES), 1), _TASKS_PER_THREAD)
+    most_tasks = max(threads * thread_tasks, nbytes // _MOST_TASK_BYTES)
+    height = nl.ceil_div(tile_count, STREAMS * most_tasks) * TILE_ROWS
+    tasks, nanoseconds = nl.ceil_div(tiles.rows, STREAMS * height), nbytes // BYTES_PER_NANOSECOND
     context.launch(gemv_kernel(format_), tasks, nanoseconds, tiles, height, xq.words, bias, out)
