@@ -9,6 +9,7 @@ from pathlib import Path
 import numbakern as nk
 from bench.cache import cases as cache
 from bench.cache import workload
+from bench.experts import cases as experts
 from bench.harness.case import Case, Result, measure
 from bench.harness.options import add_json_option, file_in_a_folder
 from bench.harness.setting import Setting
@@ -19,7 +20,13 @@ from bench.reports.runs import as_json
 from bench.sampling import cases as sampling
 from numbakern.runtime.host import hardware
 
-FAMILIES = {"sampling": sampling, "linear": linear, "quantizing": quantizing, "cache": cache}
+FAMILIES = {
+    "sampling": sampling,
+    "linear": linear,
+    "experts": experts,
+    "quantizing": quantizing,
+    "cache": cache,
+}
 _COLUMNS = "| {:<10} | {:<64} | {:>5} | {:>9} | {:>6} | {:>9} | {:>9} | {:>8} | {:<28} | {}"
 _TITLES = (
     "family",
@@ -92,6 +99,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="write the times of the GPU peers that ran here (default: bench/peer-times.csv)",
     )
     add_json_option(parser)
+    experts.add_options(parser)
     workload.add_options(parser)
     options = parser.parse_args(arguments)
     if unknown := set(options.families) - set(FAMILIES):

@@ -23,6 +23,7 @@ from bench import (
     startup,
 )
 from bench.calls import tables as call_tables
+from bench.experts import tables as expert_tables
 from bench.linear import quantizing
 from bench.reports import headlines
 from bench.reports.runs import KeptRun
@@ -34,6 +35,7 @@ _REPORTS = {
     "sampling": sampling_report,
     "agreement": sampling_agreement,
     "linear": linear_report,
+    "experts": expert_tables,
     "quantizing": quantizing,
     "cache": cache_report,
     "calls": call_tables,

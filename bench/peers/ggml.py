@@ -71,7 +71,7 @@ class Backend:
     """The first device of the backend `kind`, "cpu" or "cuda", of the libraries in `folder`."""
 
     def __init__(self, folder: Path, kind: str) -> None:
-        self._base = base = ctypes.CDLL(
+        self.base = base = ctypes.CDLL(
             str(min(folder.glob("libggml-base.so*"))), ctypes.RTLD_GLOBAL
         )
         for name, (result, *arguments) in _SIGNATURES.items():
@@ -85,25 +85,35 @@ class Backend:
         self._registry = register()
         self._device = base.ggml_backend_reg_dev_get(self._registry, 0)
         self._backend = base.ggml_backend_dev_init(self._device, None)
-        self._plain_layout = base.ggml_backend_dev_buffer_type(self._device)
+        self.plain_layout = base.ggml_backend_dev_buffer_type(self._device)
 
-    def _new_context(self) -> int:
-        return self._base.ggml_init(_InitParams(_CONTEXT_BYTES, None, True))
+    def new_context(self) -> int:
+        return self.base.ggml_init(_InitParams(_CONTEXT_BYTES, None, True))
 
-    def _allocate(self, context: int, layout: int, owner: object) -> None:
+    def allocate(self, context: int, layout: int, owner: object) -> None:
         """Give the tensors of `context` their memory, which lasts as long as `owner`."""
-        buffer = self._base.ggml_backend_alloc_ctx_tensors_from_buft(context, layout)
+        buffer = self.base.ggml_backend_alloc_ctx_tensors_from_buft(context, layout)
         if not buffer:
             raise MemoryError("ggml could not allocate a buffer")
-        weakref.finalize(owner, self._base.ggml_backend_buffer_free, buffer)
-        weakref.finalize(owner, self._base.ggml_free, context)
+        weakref.finalize(owner, self.base.ggml_backend_buffer_free, buffer)
+        weakref.finalize(owner, self.base.ggml_free, context)
+
+    def write(self, tensor: int, values: np.ndarray) -> None:
+        self.base.ggml_backend_tensor_set(tensor, values.ctypes.data, 0, values.nbytes)
+
+    def supports(self, operation: int) -> bool:
+        return self.base.ggml_backend_dev_supports_op(self._device, operation)
+
+    def compute(self, graph: int) -> None:
+        if status := self.base.ggml_backend_graph_compute(self._backend, graph):
+            raise RuntimeError(f"ggml failed with status {status}")
 
     def products(
         self, data: np.ndarray, type_id: int, x: np.ndarray, copies: int, length: int
     ) -> Products:
         """`length` products ``x @ W.T``, which rotate over `copies` of the weights."""
-        base, (tokens, columns) = self._base, x.shape
-        stored, working = self._new_context(), self._new_context()
+        base, (tokens, columns) = self.base, x.shape
+        stored, working = self.new_context(), self.new_context()
         layers = [
             base.ggml_new_tensor_2d(stored, type_id, columns, len(data)) for _ in range(copies)
         ]
@@ -112,8 +122,7 @@ class Backend:
         graph = base.ggml_new_graph(working)
 
         def run() -> None:
-            if status := base.ggml_backend_graph_compute(self._backend, graph):
-                raise RuntimeError(f"ggml failed with status {status}")
+            self.compute(graph)
 
         def read(number: int) -> np.ndarray:
             run()
@@ -122,10 +131,10 @@ class Backend:
             return result
 
         for context in (stored, working):
-            self._allocate(context, self._plain_layout, run)
+            self.allocate(context, self.plain_layout, run)
         for weights in layers:
-            base.ggml_backend_tensor_set(weights, data.ctypes.data, 0, data.nbytes)
-        base.ggml_backend_tensor_set(inputs, x.ctypes.data, 0, x.nbytes)
+            self.write(weights, data)
+        self.write(inputs, x)
         for output in outputs:
             base.ggml_build_forward_expand(graph, output)
         for _ in range(_WARM_UP_RUNS):
@@ -138,7 +147,7 @@ class Ggml(Backend):
 
     def __init__(self, folder: Path, threads: int) -> None:
         super().__init__(folder, "cpu")
-        base, self._threads, self._workers = self._base, threads, ThreadPoolExecutor(threads)
+        base, self._threads, self._workers = self.base, threads, ThreadPoolExecutor(threads)
 
         def extension(name: str, *signature: Any) -> Any:
             symbol = f"ggml_{name}".encode()
@@ -150,7 +159,7 @@ class Ggml(Backend):
         pool = extension("threadpool_new", c_void_p, c_void_p)(parameters)
         extension("backend_cpu_set_threadpool", None, c_void_p, c_void_p)(self._backend, pool)
         extension("backend_set_n_threads", None, c_void_p, c_int)(self._backend, threads)
-        kinds = [self._plain_layout]
+        kinds = [self.plain_layout]
         extras = extension("backend_dev_get_extra_bufts", ctypes.POINTER(c_void_p), c_void_p)(
             self._device
         )
@@ -162,23 +171,22 @@ class Ggml(Backend):
 
     def product(self, data: np.ndarray, type_id: int, x: np.ndarray, layout: str) -> Any:
         """A call that gives ``x @ W.T``, or None if `layout` has no kernel for this matrix."""
-        base, (tokens, columns) = self._base, x.shape
-        stored, working = self._new_context(), self._new_context()
+        base, (tokens, columns) = self.base, x.shape
+        stored, working = self.new_context(), self.new_context()
         weights = base.ggml_new_tensor_2d(stored, type_id, columns, len(data))
         inputs = base.ggml_new_tensor_2d(working, _F32, columns, tokens)
         outputs, graph = base.ggml_mul_mat(working, weights, inputs), base.ggml_new_graph(working)
 
         def run() -> np.ndarray:
-            if status := base.ggml_backend_graph_compute(self._backend, graph):
-                raise RuntimeError(f"ggml failed with status {status}")
+            self.compute(graph)
             return result
 
-        self._allocate(stored, self.layouts[layout], run)
-        self._allocate(working, self._plain_layout, run)
-        if not base.ggml_backend_dev_supports_op(self._device, outputs):
+        self.allocate(stored, self.layouts[layout], run)
+        self.allocate(working, self.plain_layout, run)
+        if not self.supports(outputs):
             return None
-        base.ggml_backend_tensor_set(weights, data.ctypes.data, 0, data.nbytes)
-        base.ggml_backend_tensor_set(inputs, x.ctypes.data, 0, x.nbytes)
+        self.write(weights, data)
+        self.write(inputs, x)
         base.ggml_build_forward_expand(graph, outputs)
         pointer = ctypes.cast(base.ggml_get_data(outputs), ctypes.POINTER(ctypes.c_float))
         result = np.ctypeslib.as_array(pointer, (tokens, len(data)))
@@ -186,7 +194,7 @@ class Ggml(Backend):
 
     def quantize(self, values: np.ndarray, type_id: int) -> np.ndarray:
         """The bytes of dense float32 rows. ggml leaves it to its caller to share them out."""
-        base, (rows, columns) = self._base, values.shape
+        base, (rows, columns) = self.base, values.shape
         data = np.empty((rows, base.ggml_row_size(type_id, columns)), np.uint8)
         step = -(-rows // self._threads)
 

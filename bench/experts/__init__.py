@@ -1,0 +1,1 @@
+"""The benchmark of mixture-of-experts layers."""
