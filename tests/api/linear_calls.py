@@ -3,7 +3,6 @@
 import numpy as np
 
 import numbakern as nk
-from numbakern.linear import QuantizedExperts, expert_linear, moe
 from tests.api.arguments import then
 from tests.linear.reference import random_weights
 
@@ -14,14 +13,14 @@ def calls(device):
     w = nk.QuantizedMatrix(data, "q4_k").to(device)
     yield "quantized_linear", nk.quantized_linear, {"x": values, "w": w, "bias": values[0, :5]}
     stacked = random_weights("q8_0", 3 * 32, 32, rng).reshape(3, 32, -1)
-    stack, bias = QuantizedExperts(stacked, "q8_0").to(device), values[:, 32:64]
+    stack, bias = nk.QuantizedExperts(stacked, "q8_0").to(device), values[:, 32:64]
     chosen = {"x": values[:, :32], "ids": np.int64([[2, 0], [-1, 2], [2, 2]])}
-    yield "expert_linear", expert_linear, chosen | {"stack": stack, "bias": bias}
+    yield "expert_linear", nk.expert_linear, chosen | {"stack": stack, "bias": bias}
     layer = dict.fromkeys(("gate", "up", "down"), stack) | {"weights": values[:, :2]}
-    yield "moe", moe, chosen | layer | dict.fromkeys(("gate_bias", "up_bias", "down_bias"), bias)
+    yield "moe", nk.moe, chosen | layer | dict.fromkeys(("gate_bias", "up_bias", "down_bias"), bias)
     yield (
         "QuantizedExperts",
-        then(QuantizedExperts, nk.dequantize),
+        then(nk.QuantizedExperts, nk.dequantize),
         {"data": stacked, "qtype": "q8_0"},
     )
     yield "dequantize", nk.dequantize, {"w": w, "rows": np.int64([4, 0])}

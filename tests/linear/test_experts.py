@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.linear import QuantizedExperts, expert_linear, moe
 from numbakern.linear.experts import api
 from tests.linear import reference
 from tests.linear.reference import QTYPES, relative_error
@@ -75,7 +74,7 @@ def assert_close(found, expected, tolerance):
 
 def make_stack(device, qtype, experts, rows, columns, seed=0):
     data, weights = random_stack(qtype, experts, rows, columns, seed)
-    return QuantizedExperts(device.array(data), qtype), weights
+    return nk.QuantizedExperts(device.array(data), qtype), weights
 
 
 def unit_stack(device, qtype, experts, rows, columns, rng):
@@ -83,7 +82,7 @@ def unit_stack(device, qtype, experts, rows, columns, rng):
     values = rng.standard_normal((experts * rows, columns), np.float32) * 3 / columns**0.5
     data = nk.quantize(values, qtype).to_ggml()
     weights = reference.decode(data, qtype).reshape(experts, rows, columns)
-    return QuantizedExperts(device.array(data.reshape(experts, rows, -1)), qtype), weights
+    return nk.QuantizedExperts(device.array(data.reshape(experts, rows, -1)), qtype), weights
 
 
 @pytest.mark.kernels
@@ -106,7 +105,7 @@ def test_expert_linear(device, qtype, shape, tokens, k, routing, flags, seed):
     x = rng.standard_normal((tokens, columns) if is_shared else (tokens, k, columns), np.float32)
     bias = rng.standard_normal((experts, rows), np.float32) if has_bias else None
     arguments = device.array(x), stack, device.array(ids), device.array(bias) if has_bias else None
-    found = device.numpy(expert_linear(*arguments, precise=precise))
+    found = device.numpy(nk.expert_linear(*arguments, precise=precise))
     assert not found[(ids < 0) | (ids >= experts)].any()
     if precise or block == 1:
         assert_close(found, products(x, weights, ids, bias), 1e-5)
@@ -151,7 +150,7 @@ def test_moe(device, qtypes, shape, tokens, k, routing, activation, has_biases, 
     options = {name: device.array(bias) for name, bias in named if bias is not None}
     weights[(ids < 0) | (ids >= experts)] = np.nan
     arguments = device.array(x), gate, up, down, device.array(ids), device.array(weights)
-    call = functools.partial(moe, *arguments, activation=activation, precise=precise, **options)
+    call = functools.partial(nk.moe, *arguments, activation=activation, precise=precise, **options)
     found = device.numpy(call())
     assert_close(found, expected, 1e-5 if precise or set(qtypes) == {"f16"} else 0.025)
     for _ in range(2):  # by now through a plan
@@ -177,7 +176,7 @@ def request_of(tokens, k=3, seed=0):
 
 def run(device, stacks, x, ids, weights, **options):
     arrays = map(device.array, (ids, weights))
-    return device.numpy(moe(device.array(x), *stacks, *arrays, **options))
+    return device.numpy(nk.moe(device.array(x), *stacks, *arrays, **options))
 
 
 def test_plans_follow_sizes_stacks_and_activations(device, small):
@@ -196,7 +195,7 @@ def test_plans_follow_sizes_stacks_and_activations(device, small):
                 )
                 expected = layer(x, floats[0], floats[up], floats[2], ids, weights, activation)
                 assert relative_error(found, expected) < 0.025
-        found = device.numpy(expert_linear(device.array(x), stacks[0], device.array(ids)))
+        found = device.numpy(nk.expert_linear(device.array(x), stacks[0], device.array(ids)))
         assert relative_error(found, products(x, floats[0], ids)) < 0.01
     assert stacks[0]._plans["moe"] and stacks[0]._plans["expert_linear"]
 
@@ -246,8 +245,8 @@ def test_a_nan_spoils_its_own_token_only(device, small, activation, tokens):
 def test_activation_functions_over_their_range(device, activation):
     g = np.float32([0, *(sign * 1.3**n for n in range(-40, 120) for sign in (1, -1))])
     u, one = np.resize(np.float32([-9, 0.5, 3, 20, -2]), g.shape), np.eye(2, dtype=np.float32)
-    gate = QuantizedExperts(device.array(one[None].view(np.uint8)), "f32")
-    down = QuantizedExperts(device.array(one[None, :, :1].copy().view(np.uint8)), "f32")
+    gate = nk.QuantizedExperts(device.array(one[None].view(np.uint8)), "f32")
+    down = nk.QuantizedExperts(device.array(one[None, :, :1].copy().view(np.uint8)), "f32")
     ids, weights = np.zeros((len(g), 1), np.int32), np.ones((len(g), 1), np.float32)
     found = run(
         device, (gate, None, down), np.stack([g, u], 1), ids, weights, activation=activation
@@ -260,9 +259,9 @@ def test_activation_functions_over_their_range(device, activation):
 def test_experts_that_are_not_chosen_do_not_matter(device, tokens):
     values = np.ones((3, 9, 5), np.float32)
     values[0] = values[2] = np.nan
-    stack = QuantizedExperts(device.array(values.view(np.uint8)), "f32")
+    stack = nk.QuantizedExperts(device.array(values.view(np.uint8)), "f32")
     x, bias = device.array(np.ones((tokens, 5), np.float32)), device.array(values[:, :, 0])
-    found = device.numpy(expert_linear(x, stack, [[1, 3, -1]] * tokens, bias))
+    found = device.numpy(nk.expert_linear(x, stack, [[1, 3, -1]] * tokens, bias))
     assert (found[:, 0] == 6).all() and not found[:, 1:].any()
 
 
@@ -272,7 +271,7 @@ def test_empty_sizes(device, empty, tokens):
     sizes = {"tokens": tokens, "k": 2, "experts": 3, "inner": 32, "hidden": 32} | {empty: 0}
     tokens, k, experts, inner, hidden = sizes.values()
     gate, down = (
-        QuantizedExperts(
+        nk.QuantizedExperts(
             device.array(np.zeros((experts, rows, 34 * (columns // 32)), "u1")), "q8_0"
         )
         for rows, columns in ((inner, hidden), (hidden, inner))
@@ -281,14 +280,14 @@ def test_empty_sizes(device, empty, tokens):
     bias = device.array(np.ones((experts, hidden), np.float32))
     found = run(device, (gate, gate, down), x, ids, ids + np.float32(1), down_bias=bias)
     np.testing.assert_array_equal(found, np.full(x.shape, k * (experts > 0)))
-    assert expert_linear(device.array(x), gate, device.array(ids)).shape == (tokens, k, inner)
+    assert nk.expert_linear(device.array(x), gate, device.array(ids)).shape == (tokens, k, inner)
 
 
 def test_the_most_experts(device):
     values = np.arange(4096, dtype=np.float32).reshape(-1, 1, 1)
-    stack = QuantizedExperts(device.array(values.view(np.uint8)), "f32")
+    stack = nk.QuantizedExperts(device.array(values.view(np.uint8)), "f32")
     ids = np.random.default_rng(0).integers(0, 4096, (300, 4))
-    found = expert_linear(device.array(np.ones((300, 1), np.float32)), stack, device.array(ids))
+    found = nk.expert_linear(device.array(np.ones((300, 1), np.float32)), stack, device.array(ids))
     np.testing.assert_array_equal(device.numpy(found)[..., 0], ids)
 
 
@@ -300,17 +299,17 @@ def test_chunks_make_up_the_batch(device, small, monkeypatch, most_bytes):
     found = run(device, stacks, x, ids, weights)
     assert relative_error(found, layer(x, *floats, ids, weights)) < 0.025
     each = np.stack([x, 2 * x, -x], axis=1)
-    found = device.numpy(expert_linear(device.array(each), stacks[0], device.array(ids)))
+    found = device.numpy(nk.expert_linear(device.array(each), stacks[0], device.array(ids)))
     assert relative_error(found, products(each, floats[0], ids)) < 0.01
 
 
 def test_scratch_stays_under_256_mb_for_a_long_batch():
-    stack = QuantizedExperts(np.ones((2, 1, 8192), np.float16).view(np.uint8), "f16")
+    stack = nk.QuantizedExperts(np.ones((2, 1, 8192), np.float16).view(np.uint8), "f16")
     x, ids = np.ones((2500, 8192), np.float16), np.resize([0, 1, 1, 0], (2500, 4))
-    expert_linear(x[:9], stack, ids[:9])
+    nk.expert_linear(x[:9], stack, ids[:9])
     tracemalloc.start()
     try:
-        found, (_, peak) = expert_linear(x, stack, ids), tracemalloc.get_traced_memory()
+        found, (_, peak) = nk.expert_linear(x, stack, ids), tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     assert peak < 256e6 and (found == 8192).all()
@@ -323,18 +322,18 @@ def test_a_captured_graph_follows_new_ids(cuda, tokens):
     x, ids, weights = map(cuda.array, request_of(tokens))
     with cuda.own_stream() as stream:
         cuda.xp.cuda.Device().synchronize()
-        out = moe(x, *stacks, ids, weights)
+        out = nk.moe(x, *stacks, ids, weights)
         stream.begin_capture()
-        moe(x, *stacks, ids, weights, out=out)
+        nk.moe(x, *stacks, ids, weights, out=out)
         graph = stream.end_capture()
         for routing in ("one expert", "uniform", "some skipped"):
             ids[...] = cuda.array(draw_ids(routing, tokens, 3, 6, rng).clip(-1, 6), np.int32)
             graph.launch(stream)
-            np.testing.assert_array_equal(out.get(), moe(x, *stacks, ids, weights).get())
+            np.testing.assert_array_equal(out.get(), nk.moe(x, *stacks, ids, weights).get())
 
 
 def zeros(experts, rows, columns):
-    return QuantizedExperts(np.zeros((experts, rows, 4 * columns), np.uint8), "f32")
+    return nk.QuantizedExperts(np.zeros((experts, rows, 4 * columns), np.uint8), "f32")
 
 
 @pytest.mark.parametrize(
@@ -357,4 +356,4 @@ def zeros(experts, rows, columns):
 def test_bad_layers_are_refused(wrong, error, message):
     stacks = {"gate": zeros(2, 3, 4), "up": zeros(2, 3, 4), "down": zeros(2, 4, 3)}
     with pytest.raises(error, match=message):
-        moe(**{"x": np.ones((1, 4)), "ids": [[0, 1]], "weights": [[1, 1]], **stacks} | wrong)
+        nk.moe(**{"x": np.ones((1, 4)), "ids": [[0, 1]], "weights": [[1, 1]], **stacks} | wrong)

@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import numbakern as nk
-from numbakern.linear import QuantizedExperts
 from numbakern.linear.matrix import row_range, stack_of
 from tests.linear import reference
 
@@ -25,7 +24,7 @@ def random_stack(qtype, experts, rows, columns, seed=0):
 @given(experts=st.integers(1, 5), rows=st.integers(1, 20), part=st.slices(5), used=st.booleans())
 def test_a_stack_and_its_slices_lose_nothing(device, experts, rows, part, used):
     data, weights = random_stack("q5_0", experts, rows, 96)
-    stack = QuantizedExperts(device.array(data), "Q5_0")
+    stack = nk.QuantizedExperts(device.array(data), "Q5_0")
     assert (stack.shape, stack.qtype, stack.nbytes) == (weights.shape, "q5_0", data.nbytes)
     if used:
         np.testing.assert_array_equal(device.numpy(nk.dequantize(stack[-1])), weights[-1])
@@ -38,7 +37,7 @@ def test_a_stack_and_its_slices_lose_nothing(device, experts, rows, part, used):
 
 def test_a_stack_is_a_sequence_of_matrices(device):
     data, weights = random_stack("q8_0", 3, 5, 64)
-    stack = QuantizedExperts(data[::-1, ::-1], "q8_0").to(device.name)
+    stack = nk.QuantizedExperts(data[::-1, ::-1], "q8_0").to(device.name)
     assert len(stack) == 3 and stack[np.int64(2)] is stack[-1] and stack.to(device.name) is stack
     assert repr(stack).startswith("QuantizedExperts(shape=(3, 5, 64), qtype='q8_0', device='c")
     for matrix, expected in zip(reversed(stack), weights[:, ::-1], strict=True):
@@ -54,7 +53,7 @@ def test_a_stack_is_a_sequence_of_matrices(device):
     with pytest.raises(TypeError, match="expected one of its matrices"):
         nk.dequantize(stack, [0])
     with pytest.raises(ValueError, match="expected a 3-D array"):
-        QuantizedExperts(data[0], "q8_0")
+        nk.QuantizedExperts(data[0], "q8_0")
 
 
 def test_each_experts_bytes_go_as_soon_as_they_are_repacked(device):
@@ -78,7 +77,7 @@ def test_each_experts_bytes_go_as_soon_as_they_are_repacked(device):
 
 def test_a_range_of_rows_is_a_matrix(device):
     data, weights = random_stack("q8_0", 2, 70, 64)
-    w = QuantizedExperts(device.array(data), "q8_0")[1]
+    w = nk.QuantizedExperts(device.array(data), "q8_0")[1]
     part = row_range(w, 32, 21)
     np.testing.assert_array_equal(device.numpy(part.to_ggml()), data[1, 32:53])
     np.testing.assert_array_equal(device.numpy(nk.dequantize(part)), weights[1, 32:53])
