@@ -5,6 +5,9 @@ of one kind recur, it is traced into a *plan*: a short generated function with n
 guards, the arithmetic on sizes and addresses, and one call into compiled code for all the launches.
 Batch sizes and scalar settings stay variables. A call that no plan accepts, such as one with bad
 input, runs the ordinary Python.
+
+Two kinds of call go to a torch operator instead, where `numbakern.torch_ops` has one: those that
+`torch.compile` is tracing, and those that need a gradient. Only such a call imports that package.
 """
 
 from __future__ import annotations
@@ -19,10 +22,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from numbakern.runtime.host import autograd
 from numbakern.runtime.host.tracing import Function, Symbol, Trace, UntraceableError, fixed
 
 _MISSED = object()
 _MOST_PLANS = 32
+_PLAN_GLOBALS: dict[str, Any] = {}
 
 
 class Plans(list[Callable[..., Any]]):
@@ -50,8 +55,9 @@ def _compiled(source: str) -> CodeType:
 
 
 def _define(name: str, parameters: str, body: list[str], scope: dict[str, Any]) -> Any:
-    exec(_compiled("\n    ".join([f"def {name}({parameters}):", *body])), scope)
-    return scope.pop(name)
+    defined: dict[str, Any] = {}
+    exec(_compiled("\n    ".join([f"def {name}({parameters}):", *body])), scope, defined)
+    return defined[name]
 
 
 def _symbol_for(trace: Trace, name: str, value: Any) -> Any:
@@ -64,8 +70,18 @@ def _symbol_for(trace: Trace, name: str, value: Any) -> Any:
     return fixed(symbol) if is_dtype or kind is str else symbol
 
 
+def _call_unplanned(function: Any, owner: str, /, **given: Any) -> Any:
+    """A plan never serves tensors that autograd follows, so they all arrive here."""
+    if owner and autograd.follows_any(given.values()):
+        from numbakern.torch_ops import operator_for
+
+        if operator := operator_for(function.__qualname__, given):
+            return operator(**given)
+    return function(**given)
+
+
 def make_plan(function: Any, owner: str, given: dict[str, Any]) -> Callable[..., Any]:
-    trace, names = Trace(), ", ".join(given)
+    trace = Trace()
     symbols = {
         name: value if name == owner else _symbol_for(trace, name, value)
         for name, value in given.items()
@@ -76,11 +92,15 @@ def make_plan(function: Any, owner: str, given: dict[str, Any]) -> Callable[...,
         result = trace.text(function(**symbols))
     except UntraceableError:
         trace.drop_effects()
-        result = f"{trace.text(function)}({', '.join(f'{name}={name}' for name in given)})"
+        unplanned = functools.partial(_call_unplanned, function, owner)
+        result = f"{trace.text(unplanned)}({', '.join(f'{name}={name}' for name in given)})"
     finally:
         trace.close()
     body = trace.source(result, on_miss=trace.text(_MISSED))
-    return _define("plan", names, body, trace.constants)
+    # Plans of one source share their code, which Python can specialize for only one set of globals.
+    plan = _define("plan", ", ".join([*given, *trace.constants]), body, _PLAN_GLOBALS)
+    plan.__defaults__ = tuple(trace.constants.values())
+    return plan
 
 
 def _on_miss(function: Any, owner: str, plans: Plans, given: dict[str, Any]) -> Any:
@@ -93,7 +113,7 @@ def _on_miss(function: Any, owner: str, plans: Plans, given: dict[str, Any]) -> 
             plans[:] = [plan, *plans[: _MOST_PLANS - 1]]
             if (result := plan(*given.values())) is not _MISSED:
                 return result
-    return function(**given)
+    return _call_unplanned(function, owner, **given)
 
 
 def planned(function: Function, owner: str = "") -> Function:
@@ -106,7 +126,10 @@ def planned(function: Function, owner: str = "") -> Function:
     body = [
         # torch.compile must not look inside, where it would take addresses for constants.
         "if 'torch._dynamo' in modules and modules['torch'].compiler.is_dynamo_compiling():",
-        f"    return modules['torch'].compiler.disable(itself)({keywords})",
+        "    from numbakern.torch_ops import operator_for",
+        f"    operator = operator_for({function.__qualname__!r}, {given})",
+        "    if operator is None: operator = modules['torch'].compiler.disable(itself)",
+        f"    return operator({keywords})",
         f"try: plans = {f'{owner}._plans[key]' if owner else 'shared'}",
         "except AttributeError: plans = Plans()",
         "for plan in plans:",

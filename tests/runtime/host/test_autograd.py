@@ -6,7 +6,9 @@ import pytest
 import numbakern as nk
 from tests.api.calls import CHANGED, NAMES, call_named, converted, outcome
 
-REFUSAL = "numbakern computes no gradients"
+REFUSAL = "computes no gradients"
+#: tests/torch checks the gradients of these.
+DIFFERENTIABLE = ("quantized_linear", "expert_linear", "moe")
 
 
 # A matrix is no tensor: like `detach`, making one ends the history.
@@ -22,7 +24,7 @@ def test_inputs_with_gradients_work_and_backward_is_refused(device, torch, name)
         if torch.is_tensor(value) and value.is_floating_point():
             given = tensors() | {key: value.requires_grad_()}
             assert outcome(function, given) == expected
-            results = function(**given)
+            results = () if name in DIFFERENTIABLE else function(**given)
             for result in results if isinstance(results, tuple) else [results]:
                 if torch.is_tensor(result) and result.is_floating_point():
                     with pytest.raises(RuntimeError, match=REFUSAL):

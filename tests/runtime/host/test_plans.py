@@ -157,11 +157,11 @@ def test_plans_keep_no_argument_or_owner_alive():
         gc.enable()
 
 
-def test_torch_compile_runs_calls_between_its_graphs(device, torch):
-    w = nk.quantize(torch.eye(32, device=device.name), "q8_0")
+def test_torch_compile_runs_a_call_that_has_no_operator_between_its_graphs(device, torch):
+    generator = np.random.default_rng(0)
 
-    def step(x):
-        return nk.sample(2 * nk.quantized_linear(x + 1, w), temperature=0) + 1
+    def step(probs):
+        return nk.sampling.sampling_from_probs(2 * probs, generator=generator) + 1
 
     compiled = torch.compile(step, backend="eager")
     with torch.inference_mode():
