@@ -11,6 +11,7 @@ _COMMANDS = {
     "calls": "bench.calls.command",
     "contention": "bench.contention",
     "generate": "bench.generate",
+    "models": "bench.models.command",
 }
 
 

@@ -82,7 +82,7 @@ def _measure(torch: Any, name: str, device: str, turns: int) -> CallTimes:
     return CallTimes(name, device, *times, case.targets[device])
 
 
-def _describe(torch: Any, device: str) -> dict[str, str]:
+def describe(torch: Any, device: str) -> dict[str, str]:
     processor = platform.processor() or platform.machine()
     with contextlib.suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
@@ -118,7 +118,7 @@ def main(arguments: Sequence[str]) -> None:
     torch.set_num_threads(nk.get_num_threads())
     described, results = {}, []
     for device in [options.device] if options.device else available:
-        described[device], turns = _describe(torch, device), options.turns or _TURNS[device]
+        described[device], turns = describe(torch, device), options.turns or _TURNS[device]
         own = [_measure(torch, name, device, turns) for name in options.cases]
         print("\n{name} ({code_path})\n".format(**described[device]))
         print(table({(times.case, times.batch): vars(times) for times in own}), flush=True)
