@@ -17,8 +17,9 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     figure = Figure(figsize=(10, 0.8 + 1.8 * len(batches)), layout="constrained")
     figure.suptitle(f"16,384 inputs by 5,120 outputs on {hardware}: lower is better")
     grid = figure.subplots(len(batches), sharex=True, squeeze=False)[:, 0]
+    qtypes = [q for q in QTYPES if any((q, batch) in results for batch in batches)]
     for axes, batch in zip(grid, batches, strict=True):
-        present = [(at, results[q, batch]) for at, q in enumerate(QTYPES) if (q, batch) in results]
+        present = [(at, results[q, batch]) for at, q in enumerate(qtypes) if (q, batch) in results]
         for key, label, colour, shift in (
             ("peer_us", "ggml", "C1", -0.27),
             ("us", "numbakern", "C0", 0),
@@ -29,7 +30,7 @@ def plot(results: Results, hardware: str, file: Path) -> None:
             axes.bar(places, times, 0.27, label=label, color=colour)
         axes.set_title(f"batch {batch}", fontsize=10)
         axes.grid(axis="y", alpha=0.3)
-    grid[-1].set_xticks(range(len(QTYPES)), map(str.upper, QTYPES), rotation=45)
+    grid[-1].set_xticks(range(len(qtypes)), map(str.upper, qtypes), rotation=45)
     grid[0].legend(frameon=False, ncols=3)
     figure.supylabel("microseconds")
     figure.savefig(file, dpi=90)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -17,19 +19,27 @@ from bench.reports.tables import Results, Views, markdown, time_cell
 
 _SHAPE = 512, 1536
 _QTYPES = [qtype for qtype in reference.QUANTIZED if not qtype.startswith(("iq1", "iq2", "iq3"))]
-#: Without a peer, an error above this is still certainly wrong: Q2_K's is about 0.3.
-_LARGEST_ERROR = 0.35
+#: Without a peer, an error above this is still certainly wrong: Q1_0's is about 0.6.
+_LARGEST_ERROR = 0.65
 
 
-def _case(setting: Setting, qtype: str, ggml: Ggml | None) -> Case:
-    values, errors = np.random.default_rng(0).standard_normal(_SHAPE, np.float32), {}
-    ours, peers = functools.partial(nk.quantize, values, qtype), {}
+def _name(qtype: str, weighted: bool) -> str:
+    return f"quantize {qtype}" + ", with importance" * weighted
+
+
+def _case(setting: Setting, qtype: str, weighted: bool, ggml: Ggml | None) -> Case:
+    rng, errors, peers = np.random.default_rng(0), {}, {}
+    values = rng.standard_normal(_SHAPE, np.float32)
+    importance = rng.lognormal(0, 1.5, _SHAPE[1]).astype(np.float32) if weighted else None
+    ours = functools.partial(nk.quantize, values, qtype, importance=importance)
     if ggml:
-        theirs = functools.partial(ggml.quantize, values, reference.ggml_type(qtype))
+        theirs = functools.partial(ggml.quantize, values, reference.ggml_type(qtype), importance)
         peers[f"ggml {ggml.version}"] = [theirs]
 
     def error_of(data: np.ndarray) -> float:
-        return float(reference.relative_error(reference.decode(data, qtype), values))
+        roots = 1 if importance is None else np.sqrt(importance)
+        found = reference.decode(data, qtype)
+        return float(reference.relative_error(found * roots, values * roots))
 
     def check() -> None:
         errors["error"] = error_of(ours().to_ggml())
@@ -40,23 +50,33 @@ def _case(setting: Setting, qtype: str, ggml: Ggml | None) -> Case:
 
     trial = Trial([ours], [limit.reader(values)], check, peers)
     timer = timers.interleaved(setting.options.seconds)
-    return Case("quantizing", f"quantize {qtype}", 1, values.nbytes, timer, [trial], details=errors)
+    name = _name(qtype, weighted)
+    return Case("quantizing", name, 1, values.nbytes, timer, [trial], details=errors)
 
 
 def cases(setting: Setting) -> Iterator[Case]:
     """None for a GPU: its arrays are quantized on the CPU too."""
-    wanted = [q for q in _QTYPES if setting.wants(f"quantize {q}", 1) and not setting.is_gpu]
+    jobs = [] if setting.is_gpu else itertools.product(_QTYPES, (False, True))
+    wanted = [job for job in jobs if setting.wants(_name(*job), 1)]
     ggml = find_ggml(setting.options.ggml, nk.get_num_threads()) if wanted else None
-    return (_case(setting, qtype, ggml) for qtype in wanted)
+    return (_case(setting, *job, ggml) for job in wanted)
+
+
+def _cells(result: dict[str, Any] | None) -> list[str]:
+    if result is None:
+        return ["", "", ""]
+    errors = (result["details"].get(name) for name in ("error", "peer's error"))
+    return [*("" if error is None else f"{error:.4f}" for error in errors), time_cell(result)]
 
 
 def _table(results: Results) -> str:
     rows = []
-    for (case, _), result in results.items():
-        errors = (result["details"].get(name) for name in ("error", "peer's error"))
-        cells = ("" if error is None else f"{error:.4f}" for error in errors)
-        rows.append([case.removeprefix("quantize ").upper(), *cells, time_cell(result)])
-    return markdown(["Type", "Error", "ggml's", "Time"], rows)
+    for qtype in _QTYPES:
+        plain, weighted = (results.get((_name(qtype, flag), 1)) for flag in (False, True))
+        if plain or weighted:
+            rows.append([qtype.upper(), *_cells(plain), *_cells(weighted)])
+    titles = "Type", "Error", "ggml's", "Time", "Weighted error", "ggml's", "Time with importance"
+    return markdown(list(titles), rows)
 
 
 VIEWS: Views = {"times": _table}

@@ -10,10 +10,13 @@ from bench.reports.tables import Results, Views, batches_of, ratio_table, speed_
 
 #: The quantized types that have recorded GPU times, and over which means are taken.
 RECORDED = ("q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "iq3_s", "iq2_xxs")
+LOW_BITS = ("iq2_s", "iq2_xs", "iq1_m", "iq1_s", "q2_0", "tq2_0", "tq1_0", "q1_0")
+_APART = (*LOW_BITS, "nvfp4", "f8_e4m3")
 GROUPS = {
     "eight types": RECORDED,
-    "the other quantized types": [qtype for qtype in QUANTIZED if qtype not in RECORDED],
-    "floats": [qtype for qtype in QTYPES if qtype not in QUANTIZED],
+    "the other quantized types": [q for q in QUANTIZED if q not in (*RECORDED, *_APART)],
+    "floats": [q for q in QTYPES if q not in (*QUANTIZED, *_APART)],
+    "low-bit and E4M3 types": _APART,
 }
 
 
@@ -33,6 +36,12 @@ def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
         if model and (qtype, 1) in results:
             shares.append(results[qtype, 1]["gb_per_s"] / model["gb_per_s"])
     yield "GB/s of the other quantized types over Q4_K's (IQ3_XXS: IQ3_S's), batch 1", shares
+    for title, qtypes, model in (
+        ("Time of the low-bit types and NVFP4 over IQ3_S's", (*LOW_BITS, "nvfp4"), "iq3_s"),
+        ("Time of F8_E4M3 over Q8_0's", ("f8_e4m3",), "q8_0"),
+    ):
+        present = [q for q in qtypes if {(q, 1), (model, 1)} <= results.keys()]
+        yield f"{title}, batch 1", [results[q, 1]["us"] / results[model, 1]["us"] for q in present]
 
 
 def summary(results: Results) -> str:

@@ -192,15 +192,16 @@ class Ggml(Backend):
         result = np.ctypeslib.as_array(pointer, (tokens, len(data)))
         return run
 
-    def quantize(self, values: np.ndarray, type_id: int) -> np.ndarray:
+    def quantize(self, values: np.ndarray, type_id: int, importance: np.ndarray | None = None) -> np.ndarray:
         """The bytes of dense float32 rows. ggml leaves it to its caller to share them out."""
         base, (rows, columns) = self.base, values.shape
         data = np.empty((rows, base.ggml_row_size(type_id, columns)), np.uint8)
         step = -(-rows // self._threads)
+        factors = None if importance is None else importance.ctypes.data
 
         def write(first: int) -> None:
-            share = first * columns, min(step, rows - first), columns
-            base.ggml_quantize_chunk(type_id, values.ctypes.data, data.ctypes.data, *share, None)
+            share = first * columns, min(step, rows - first), columns, factors
+            base.ggml_quantize_chunk(type_id, values.ctypes.data, data.ctypes.data, *share)
 
         list(self._workers.map(write, range(0, rows, step)))
         return data
