@@ -192,7 +192,9 @@ class Ggml(Backend):
         result = np.ctypeslib.as_array(pointer, (tokens, len(data)))
         return run
 
-    def quantize(self, values: np.ndarray, type_id: int, importance: np.ndarray | None = None) -> np.ndarray:
+    def quantize(
+        self, values: np.ndarray, type_id: int, importance: np.ndarray | None = None
+    ) -> np.ndarray:
         """The bytes of dense float32 rows. ggml leaves it to its caller to share them out."""
         base, (rows, columns) = self.base, values.shape
         data = np.empty((rows, base.ggml_row_size(type_id, columns)), np.uint8)

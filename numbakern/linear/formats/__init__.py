@@ -13,8 +13,8 @@ A format's functions get `unit`, where ``unit[i]`` is its i-th 32-bit word. That
 on the GPU, and a vector of several rows' words on the CPU, so one description serves both.
 
 A unit holds the bytes of ggml's blocks in their order, with two exceptions. A block may open with
-`lead` bytes that would misalign its codes; those move to the end of the unit. And where ggml packs
-neighbouring codes into one byte, `repack` spreads each quad over the bytes of its word.
+`lead` bytes that would misalign its codes; those move to the end of the unit. And words that are
+`Packed` are transposed, so that a quad's fields are a shift and a mask away.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,6 +61,26 @@ class PowerOfTwo(NamedTuple):
     stride: int = 0
 
 
+class Packed(NamedTuple):
+    """The words of a unit in which ggml packs fields of `bits` bits, one for each weight in turn.
+
+    In tiles, weight i's lies in byte ``i % 4`` of the same word: for two bits, in the order of the
+    quads, and for one bit, at `packed_bit`.
+    """
+
+    bits: i32
+    start: i32
+    stop: i32
+
+
+NOTHING_PACKED = Packed(0, 0, 0)
+
+
+@nl.device_function
+def packed_bit(number: i64) -> i64:
+    return 4 * (number & 1) + (number >> 1 & 3)
+
+
 class Codes(NamedTuple):
     """Weights of the form ``scale * part_scale * (code - centre) + offset * part_offset``.
 
@@ -89,7 +109,7 @@ class Codes(NamedTuple):
     nibble_gap: int = 4
     #: The table of whole quads that `quad` reads, if any. A GPU keeps it in shared memory.
     grid: Any = None
-    #: With a grid, ``signs(unit, number)`` is a word, and the first of four bits in it that negate.
+    #: With a grid, ``signs(unit, number, word)`` negates the bytes where the quad is negative.
     signs: Callable[..., Any] | None = None
 
     @property
@@ -109,8 +129,7 @@ class Format:
     codes: Codes | None = None
     #: A plain one has ``floats(unit, number)``, which gives weights ``4 * number`` on.
     floats: Callable[..., Any] | None = None
-    #: The width of codes that ggml packs side by side, in all but the last word of a unit; or 0.
-    packed_bits: int = 0
+    packed: Packed = NOTHING_PACKED
 
     def __post_init__(self) -> None:
         is_small = self.block_bytes <= _MOST_PAIRED_BYTES

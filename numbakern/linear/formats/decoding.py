@@ -67,15 +67,6 @@ def _make_read_codes(codes: Codes) -> Callable[..., Any]:
     return from_table
 
 
-def _make_apply_signs(signs: Callable[..., Any]) -> Callable[..., Any]:
-    @nl.device_function
-    def apply_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
-        bits, first = signs(unit, number)
-        return nl.negate_bytes(word, bits, first)
-
-    return apply_signs
-
-
 class Decoder:
     """Each device function takes the unit, and the number of a quad, a part or a block."""
 
@@ -83,7 +74,7 @@ class Decoder:
         #: The codes as bytes from `lowest` to `highest`, before any signs.
         self.codes = _make_read_codes(codes)
         #: ``apply_signs(unit, number, word)`` negates the bytes of codes, or of what they multiply.
-        self.apply_signs = _make_apply_signs(codes.signs) if codes.signs else _keep_signs
+        self.apply_signs = codes.signs or _keep_signs
         self.scale = _make_read_float(codes.scale)
         self.offset = _make_read_float(codes.offset) if codes.offset else _no_offset
         code_quad, apply_signs = self.codes, self.apply_signs

@@ -1,13 +1,14 @@
 """Reading ggml's grids: the tables from which the IQ types take several weights at once."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from numbakern.linear.formats import byte_of
+from numbakern.linear.formats.bytewise import opaque
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i64, u32
 from numbakern.runtime.lang.cuda.lookups import staged_table
@@ -24,74 +25,95 @@ def ggml_grid(name: str) -> np.ndarray:
     return kind.grid[0, 0].astype(np.int64)
 
 
-def _in_a_register(builder: Any, value: Any) -> Any:
-    """The same value, which LLVM can no longer trace to the vector that it came from."""
-    opaque = ir.InlineAsm(ir.FunctionType(_I64, [_I64]), "", "=r,0")
-    return builder.call(opaque, [value], attrs=("readnone", "nounwind"))
-
-
-def _load_entry(builder: Any, table: Any, pair: Any, shift: Any) -> Any:
+def _index_at(builder: Any, pair: Any, shift: Any) -> Any:
     index = builder.lshr(builder.trunc(pair, _I32), builder.trunc(shift, _I32))
-    return builder.load(builder.gep(table, [builder.and_(index, _I32(0xFFFF))]))
+    return builder.and_(index, _I32(0xFFFF))
 
 
-def _gather_lanes(builder: Any, table: Any, pairs: Any, shift: Any) -> Any:
+def _split_lanes(builder: Any, pairs: Any) -> Iterator[Any]:
     """Indices leave the vector four at a time, and integer units, which are idle, split them.
 
     That is faster than AVX2's gather, and than storing the indices to load them one by one.
     """
     fours = builder.bitcast(pairs, ir.VectorType(_I64, nl.LANES // 2))
-    found = pairs.type(ir.Undefined)
-    for lane in range(nl.LANES):
-        four = _in_a_register(builder, builder.extract_element(fours, _I32(lane // 2)))
-        if lane % 2:  # a rotation leaves its source in place, where a shift would need a copy
-            rotated = nl.call_llvm(builder, "llvm.fshl.i64", _I64, [four, four, _I64(32)])
-            four = _in_a_register(builder, rotated)
-        word = _load_entry(builder, table, four, shift)
-        found = builder.insert_element(found, word, _I32(lane))
+    for number in range(nl.LANES // 2):
+        four = opaque(builder, builder.extract_element(fours, _I32(number)))
+        # A rotation leaves its source in place, where a shift would need a copy.
+        rotated = nl.call_llvm(builder, "llvm.fshl.i64", _I64, [four, four, _I64(32)])
+        yield from (four, opaque(builder, rotated))
+
+
+def _load_vector(builder: Any, table: Any, indices: list[Any]) -> Any:
+    found = ir.VectorType(table.type.pointee, len(indices))(ir.Undefined)
+    for lane, index in enumerate(indices):
+        found = builder.insert_element(found, builder.load(builder.gep(table, [index])), _I32(lane))
     return found
 
 
-def _make_gather(words: Callable[[], list[int]]) -> Any:
-    """Make ``gather(pairs, shift)``, for the 16-bit index at bit `shift` of a word or `WordVec`."""
+def _load_wide(builder: Any, table: Any, indices: list[Any], word: Any) -> Any:
+    """A word of two-word entries. In this order, one shuffle puts each word in its lane."""
+    entries, lanes = builder.bitcast(table, ir.DoubleType().as_pointer()), range(nl.LANES)
+    early, late = (
+        _load_vector(builder, entries, [indices[lane] for lane in lanes if lane & 2 == bit])
+        for bit in (0, 2)
+    )
+    floats = ir.VectorType(ir.FloatType(), nl.LANES)
+    early, late = builder.bitcast(early, floats), builder.bitcast(late, floats)
+    places = [(lane >> 1 & 1) * nl.LANES + (lane & ~3) + 2 * (lane & 1) for lane in lanes]
+    first, second = (
+        builder.shuffle_vector(early, late, nl.WordVec.llvm([at + which for at in places]))
+        for which in (0, 1)
+    )
+    chosen = builder.select(builder.trunc(word, ir.IntType(1)), second, first)
+    return builder.bitcast(chosen, nl.WordVec.llvm)
+
+
+def _make_gather(words: Callable[[], np.ndarray]) -> Any:
+    """Make ``gather(pairs, shift, word)``, for the 16-bit index at bit `shift` of each lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        table = nl.constant_words(builder, words())
-        if isinstance(signature.return_type, nl.Vec):
-            return _gather_lanes(builder, table, *args)
-        return _load_entry(builder, table, *args)
+        (pairs, shift, word), width = args, words().shape[1]
+        table = nl.constant_words(builder, words().ravel().tolist())
+        if not isinstance(signature.return_type, nl.Vec):
+            start = builder.mul(_index_at(builder, pairs, shift), _I32(width))
+            return builder.load(builder.gep(builder.gep(table, [start]), [word]))
+        indices = [_index_at(builder, pair, shift) for pair in _split_lanes(builder, pairs)]
+        if width == 1:
+            return _load_vector(builder, table, indices)
+        return _load_wide(builder, table, indices, word)
 
     @nl.intrinsic
-    def gather(pairs: Any, shift: Any) -> nl.Typed:
-        return pairs(pairs, i64) if isinstance(pairs, nl.Vec) else u32(i64, i64), emit
+    def gather(pairs: Any, shift: Any, word: Any) -> nl.Typed:
+        return pairs(pairs, i64, i64) if isinstance(pairs, nl.Vec) else u32(i64, i64, i64), emit
 
     return gather
 
 
 class LargeGrid:
-    """A grid whose entries of eight weights are packed into a word each, by ``pack(grid, on_gpu)``.
+    """A grid of over 256 entries, each of eight weights.
 
-    ``read(unit, entry)`` gives the word whose index is the unit's byte ``stride * entry``, topped
-    by ``high_bits(unit, entry)``. On a GPU, the whole block must first call ``stage()``.
+    ``pack(grid, on_gpu)`` makes its words: [entries, 1], or on the CPU also [entries, 2].
+    ``read(unit, entry, word)`` gives that word of the entry whose index is the unit's byte
+    ``stride * entry``, topped by ``high_bits(unit, entry)``. On a GPU, the whole block must first
+    call ``stage()``.
     """
 
     def __init__(
         self, name: str, entries: int, pack: Callable[..., Any], stride: int, high_bits: Any
     ) -> None:
-        words = functools.cache(lambda on_gpu: pack(ggml_grid(name), on_gpu).tolist())
+        words = functools.cache(lambda on_gpu: pack(ggml_grid(name), on_gpu))
         gather = _make_gather(lambda: words(False))
-        self.stage, read_staged = staged_table(entries, 1, lambda: words(True))
+        self.stage, read_staged = staged_table(entries, 1, lambda: words(True).ravel().tolist())
         read_staged = nl.device_function(read_staged)
 
-        def read_on_cpu(unit: Any, entry: i64) -> Lanes:
+        def read_on_cpu(unit: Any, entry: i64, word: i64) -> Lanes:
             """Two neighbouring entries share the work on their indices."""
             byte = stride * (entry & ~1)
-            word = unit[byte >> 2]
-            lows = byte_of(word, byte) | byte_of(word, byte + stride) << 16
+            lows = byte_of(unit[byte >> 2], byte) | byte_of(unit[byte >> 2], byte + stride) << 16
             highs = high_bits(unit, entry & ~1) << 8 | high_bits(unit, entry | 1) << 24
-            return gather(lows | highs, 16 * (entry & 1))
+            return gather(lows | highs, 16 * (entry & 1), word)
 
-        def read_on_gpu(unit: Any, entry: i64) -> u32:
+        def read_on_gpu(unit: Any, entry: i64, word: i64) -> u32:
             return read_staged(unit, stride * entry, high_bits(unit, entry))
 
         self.read = nl.device_function(read_on_cpu, read_on_gpu)

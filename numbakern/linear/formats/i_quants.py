@@ -31,6 +31,17 @@ def _make_read_quad(entry: Callable[..., Any], grid: nl.WordTable) -> Callable[.
     return quad
 
 
+def _make_apply_signs(signs: Callable[..., Any]) -> Callable[..., Any]:
+    """``signs(unit, number)`` gives a word, and the first of four bits in it that negate."""
+
+    @nl.device_function
+    def apply_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
+        bits, first = signs(unit, number)
+        return nl.negate_bytes(word, bits, first)
+
+    return apply_signs
+
+
 # IQ4_XS: a half and the part scales' tops (0); their nibbles (1); groups like IQ4_NL's blocks (2).
 
 
@@ -63,9 +74,8 @@ def _iq3_s_scale(unit: Any, part: i64) -> Lanes:
 
 _IQ3_S_GRID = _grid("IQ3_S", 512, 1)
 _iq3_s_quad = _make_read_quad(_iq3_s_entry, _IQ3_S_GRID)
-_IQ3_S = Codes(
-    _iq3_s_quad, 1, 15, Half(108), part_scale=_iq3_s_scale, grid=_IQ3_S_GRID, signs=_iq3_s_signs
-)
+_IQ3_S = Codes(_iq3_s_quad, 1, 15, Half(108), part_scale=_iq3_s_scale, grid=_IQ3_S_GRID)
+_IQ3_S = _IQ3_S._replace(signs=_make_apply_signs(_iq3_s_signs))
 IQ3_S = Format("iq3_s", 21, 256, 110, lead=2, codes=_IQ3_S)
 
 
@@ -99,7 +109,8 @@ def _xxs(
     def part_scale(unit: Any, part: i64) -> Lanes:
         return unit[start + stride * part] >> 27 | 1
 
-    quad, signs = _make_read_quad(entry, grid), nl.device_function(signs_on_cpu, signs_on_gpu)
+    quad = _make_read_quad(entry, grid)
+    signs = _make_apply_signs(nl.device_function(signs_on_cpu, signs_on_gpu))
     return Codes(quad, 1, highest, scale, part_scale=part_scale, grid=grid, signs=signs)
 
 

@@ -8,30 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.linear.formats import Codes, Format, Half
+from numbakern.linear.formats import EACH_BYTE, Codes, Format, Half, Packed, packed_bit
+from numbakern.linear.formats.bytewise import computed_once, negate
 from numbakern.linear.formats.grids import LargeGrid
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, f32, i64, u32
 
-# The IQ2 types: an entry has a nibble for each weight, which picks one of three magnitudes.
+# The IQ2 types: the grid has magnitudes, and each weight has a sign.
 
 _MAGNITUDES = 8, 25, 43
 _MAGNITUDES_WORD = int.from_bytes(bytes(_MAGNITUDES), "little")
-_look_up_magnitudes = nl.nibble_table(_MAGNITUDES + (0,) * 13)
 
 
 def _pack_magnitudes(grid: np.ndarray, on_gpu: bool) -> np.ndarray:
-    """A GPU's `permute` takes nibbles in order. A CPU shuffles bytes, so quads take turns."""
-    nibbles = np.arange(8) if on_gpu else np.array([0, 2, 4, 6, 1, 3, 5, 7])
-    return (np.searchsorted(_MAGNITUDES, grid) << 4 * nibbles).sum(axis=1)
+    """A GPU has a nibble for each, which halves its reads of shared memory. A CPU has a byte."""
+    if not on_gpu:
+        return grid.astype(np.uint8).view("<u4")
+    return (np.searchsorted(_MAGNITUDES, grid) << 4 * np.arange(8)).sum(axis=1, keepdims=True)
 
 
-def _magnitudes_on_cpu(entry: Lanes, number: i64) -> Lanes:
-    return _look_up_magnitudes(entry, 4 * (number & 1))
+def _magnitudes_on_cpu(word: Lanes, number: i64) -> Lanes:
+    return word
 
 
-def _magnitudes_on_gpu(entry: u32, number: i64) -> u32:
-    return nl.permute(_MAGNITUDES_WORD, 0, entry >> 16 * (number & 1))
+def _magnitudes_on_gpu(word: u32, number: i64) -> u32:
+    return nl.permute(_MAGNITUDES_WORD, 0, word >> 16 * (number & 1))
 
 
 _magnitudes = nl.device_function(_magnitudes_on_cpu, _magnitudes_on_gpu)
@@ -43,7 +44,7 @@ def _iq2(grid: LargeGrid, signs: Callable[..., Any], scales: int) -> Codes:
 
     @nl.device_function
     def quad(unit: Any, number: i64) -> Lanes:
-        return _magnitudes(read(unit, number >> 1), number)
+        return _magnitudes(read(unit, number >> 1, number & 1), number)
 
     @nl.device_function
     def part_scale(unit: Any, part: i64) -> Lanes:
@@ -61,20 +62,26 @@ def _iq2_xs_high_bit(unit: Any, entry: i64) -> Lanes:
     return unit[entry >> 1] >> 16 * (entry & 1) + 8 & 1
 
 
-def _iq2_xs_signs_on_cpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
-    """The eighth sign makes their count even. A word's two entries get theirs at once."""
-    sevens = unit[number >> 2] >> 9 & 0x007F007F
-    twos = sevens ^ sevens << 1
-    fours = twos ^ twos << 2
-    return sevens | (fours ^ fours << 4) & 0x00800080, 8 * (number & 2) + 4 * (number & 1)
+def _with_parity_on_cpu(spread: Lanes, seven: Lanes) -> Lanes:
+    """The product adds up the signs in the top bit. Low bits keep every byte from being zero."""
+    spread = computed_once(spread)
+    return computed_once(spread | (spread & 0x08888888) * 0x11111111 & 0x80000000 | EACH_BYTE)
 
 
-def _iq2_xs_signs_on_gpu(unit: Any, number: i64) -> tuple[Lanes, i64]:
-    seven = u32(unit[number >> 2] >> 8 * (number & 2) + 9 & 0x7F)
-    return u32(seven | nl.popcount(seven) << 7), 4 * (number & 1)
+def _with_parity_on_gpu(spread: u32, seven: u32) -> u32:
+    return u32(spread | nl.popcount(u32(seven)) << 31)
 
 
-_iq2_xs_signs = nl.device_function(_iq2_xs_signs_on_cpu, _iq2_xs_signs_on_gpu)
+_with_parity = nl.device_function(_with_parity_on_cpu, _with_parity_on_gpu)
+
+
+@nl.device_function
+def _iq2_xs_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
+    """The product copies signs i and 4 + i to bits 3 and 7 of byte i. An eighth evens them."""
+    seven = unit[number >> 2] >> 8 * (number & 2) + 9 & 0x7F
+    return negate(word, _with_parity(seven * 0x01020408, seven) << 4 - 4 * (number & 1))
+
+
 _IQ2_XS = _iq2(LargeGrid("IQ2_XS", 512, _pack_magnitudes, 2, _iq2_xs_high_bit), _iq2_xs_signs, 16)
 IQ2_XS = Format("iq2_xs", 17, 256, 74, lead=2, codes=_IQ2_XS)
 
@@ -87,13 +94,21 @@ def _iq2_s_high_bits(unit: Any, entry: i64) -> Lanes:
     return unit[16 + (entry >> 4)] >> 2 * (entry & 15) & 3
 
 
-@nl.device_function
-def _iq2_s_signs(unit: Any, number: i64) -> tuple[Lanes, i64]:
-    return unit[8 + (number >> 3)], 4 * (number & 7)
+def _iq2_s_signs_on_cpu(unit: Any, number: i64, word: Lanes) -> Lanes:
+    """A low bit keeps each byte from being zero. Seven of a group's quads share that step."""
+    signs, bit = unit[8 + (number >> 3)], packed_bit(number)
+    return negate(
+        word, computed_once(signs | EACH_BYTE) << 7 - bit if bit else signs << 7 | EACH_BYTE
+    )
 
 
+def _iq2_s_signs_on_gpu(unit: Any, number: i64, word: u32) -> u32:
+    return negate(word, unit[8 + (number >> 3)] << 7 - packed_bit(number))
+
+
+_iq2_s_signs = nl.device_function(_iq2_s_signs_on_cpu, _iq2_s_signs_on_gpu)
 _IQ2_S = _iq2(LargeGrid("IQ2_S", 1024, _pack_magnitudes, 1, _iq2_s_high_bits), _iq2_s_signs, 18)
-IQ2_S = Format("iq2_s", 22, 256, 82, lead=2, codes=_IQ2_S)
+IQ2_S = Format("iq2_s", 22, 256, 82, lead=2, codes=_IQ2_S, packed=Packed(bits=1, start=8, stop=16))
 
 
 # The IQ1 types: the grid has -1, 0 and 1, to which 1/8 is added, or -1/8 where a sign is set.
@@ -104,7 +119,7 @@ _IQ1_STEP, _IQ1_CENTRE = -1 / 8, 9
 
 def _pack_ternary(grid: np.ndarray, on_gpu: bool) -> np.ndarray:
     """The first quad lies in bits 3 and 4 of each byte, where codes need it, below the second."""
-    return (1 - grid << np.array([3, 11, 19, 27, 5, 13, 21, 29])).sum(axis=1)
+    return (1 - grid << np.array([3, 11, 19, 27, 5, 13, 21, 29])).sum(axis=1, keepdims=True)
 
 
 def _iq1(high_bits: Callable[..., Any], sign: Callable[..., Any], scale: Any) -> Codes:
@@ -114,7 +129,7 @@ def _iq1(high_bits: Callable[..., Any], sign: Callable[..., Any], scale: Any) ->
 
     @nl.device_function
     def quad(unit: Any, number: i64) -> Lanes:
-        eights = read(unit, number >> 1) >> 2 * (number & 1) & 0x18181818
+        eights = read(unit, number >> 1, 0) >> 2 * (number & 1) & 0x18181818
         return eights | sign(unit, number >> 1) * 0x02020202
 
     return Codes(quad, 0, 2 * _IQ1_CENTRE, scale, centre=_IQ1_CENTRE, grid=grid)

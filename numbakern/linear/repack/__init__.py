@@ -9,7 +9,7 @@ while decoding. Missing rows and weights are zero bytes. It is the same for ever
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbakern.linear.formats import WORD_BYTES, Format
+from numbakern.linear.formats import WORD_BYTES, Format, Packed
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, i32, i64, u8, u32
 
@@ -32,13 +32,13 @@ class GgmlRows(NamedTuple):
     unit_words: i32
     block_bytes: i32
     lead: i32
-    packed_bits: i32
+    packed: Packed
 
 
 def ggml_rows(data: Any, format_: Format) -> GgmlRows:
     block_bytes = format_.block_bytes if format_.lead else format_.unit_bytes
     unit = format_.unit_bytes, format_.unit_words
-    return GgmlRows(data, data.shape[1], *unit, block_bytes, format_.lead, format_.packed_bits)
+    return GgmlRows(data, data.shape[1], *unit, block_bytes, format_.lead, format_.packed)
 
 
 def make_locate(tile_rows: int, piece: int) -> Callable[..., Any]:
@@ -77,11 +77,11 @@ def _swap_bits(value: i64, mask: i64, distance: i64) -> i64:
 
 
 @nl.device_function
-def _transpose_codes(ggml: GgmlRows, word: i64, value: i64) -> i64:
-    """Move code i of a word's packed codes to byte ``i % 4``. Doing it again moves it back."""
-    if not ggml.packed_bits or word == ggml.unit_words - 1:
+def _transposed(ggml: GgmlRows, word: i64, value: i64) -> i64:
+    """Move field i of a packed word to byte ``i % 4``. Doing it again moves it back."""
+    if not ggml.packed.start <= word < ggml.packed.stop:
         return value
-    if ggml.packed_bits == 1:
+    if ggml.packed.bits == 1:
         return _swap_bits(_swap_bits(value, 0x00AA00AA, 7), 0x0000CCCC, 14)
     return _swap_bits(_swap_bits(value, 0x00CC00CC, 6), 0x0000F0F0, 12)
 
@@ -93,7 +93,7 @@ def repack_word(
     """Copy a word of a row that exists between ggml's layout and `tiled`, either way."""
     start = unit * ggml.unit_bytes
     blocks, left = ggml.data + (row * ggml.row_bytes + start), ggml.row_bytes - start
-    value = 0 if into_tiles else _transpose_codes(ggml, word, i64(tiled[0]))
+    value = 0 if into_tiles else _transposed(ggml, word, i64(tiled[0]))
     for byte in nl.unroll(WORD_BYTES):
         at = _position_in_blocks(ggml, WORD_BYTES * word + byte)
         if at < left and into_tiles:
@@ -101,4 +101,4 @@ def repack_word(
         elif at < left:
             blocks[at] = value >> 8 * byte
     if into_tiles:
-        tiled[0] = _transpose_codes(ggml, word, value)
+        tiled[0] = _transposed(ggml, word, value)
