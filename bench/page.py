@@ -25,6 +25,7 @@ from bench import (
 from bench.calls import tables as call_tables
 from bench.experts import tables as expert_tables
 from bench.linear import quantizing
+from bench.models import tables as model_tables
 from bench.reports import headlines
 from bench.reports.runs import KeptRun
 
@@ -41,6 +42,7 @@ _REPORTS = {
     "calls": call_tables,
     "contention": contention,
     "generate": generate,
+    "models": model_tables,
     "startup": startup,
 }
 _MARK = re.compile(r"^<!-- (.*) -->$", re.MULTILINE)
