@@ -10,20 +10,20 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
+from numbakern.sampling.adjustments import Adjustments
 from numbakern.sampling.draw import make_draw_and_seek
 from numbakern.sampling.draw.cpu import make_descend
-from numbakern.sampling.epilogue import ChosenIds, make_filter_row, make_softmax_row
+from numbakern.sampling.epilogue import WHOLE_ROWS, ChosenIds, make_filter_row, make_softmax_row
 from numbakern.sampling.epilogue.cpu import make_write_row
 from numbakern.sampling.inverse_cdf import GivenUniforms, make_inverse_cdf, search_sums
 from numbakern.sampling.nan_scan import SCAN_CHUNK, make_nan_scan
-from numbakern.sampling.penalties import PENALTY_CHUNK, Penalties, make_penalize
 from numbakern.sampling.radix_select.cpu import make_exact_cut
 from numbakern.sampling.reduce.cpu import make_reduce_row, total_weight
 from numbakern.sampling.rejection.cpu import make_rejection
-from numbakern.sampling.rows import Batch
+from numbakern.sampling.rows import Batch, Logits
 from numbakern.sampling.rows.cpu import UNSHARED, Sharing, join, new_work, sharing_for
-from numbakern.sampling.sampler import make_sample_row
-from numbakern.sampling.settings import Draws, Filters, Tokens, make_read_request, write_token
+from numbakern.sampling.runs import Runs, make_sample_run, make_sort_outputs, runs_of, single_runs
+from numbakern.sampling.settings import Draws, Filters, Tokens, write_token
 from numbakern.sampling.speculative import Chains, Verdicts, make_verify
 from numbakern.sampling.steps import MAX_CANDIDATES, Steps
 from numbakern.sampling.topk.any_k import make_top_k_row
@@ -31,14 +31,16 @@ from numbakern.sampling.topk.cpu import make_candidate_steps, make_top_k
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
 
 _TOKENS_PER_NANOSECOND, _NANOSECONDS_PER_ROW = 4, 500
-_penalize, _scan_for_nan = make_penalize(nl.SINGLE_THREAD), make_nan_scan(nl.SINGLE_THREAD)
+#: Outputs that share rows are divided into this many runs for each thread at most.
+_RUNS_PER_THREAD = 8
+_scan_for_nan, _sort_outputs = make_nan_scan(nl.SINGLE_THREAD), make_sort_outputs(nl.SINGLE_THREAD)
 
 
 @functools.cache
 def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
     draw, seek = make_draw_and_seek(weighting, dtype, make_descend)
     sum_kept, attempt = make_rejection(weighting, dtype, draw)
-    draw_candidate, candidates_cut = make_candidate_steps(weighting)
+    draw_candidate, filter_candidates, candidates_cut = make_candidate_steps(weighting)
     return Steps(
         reduce_row=make_reduce_row(weighting, dtype),
         sum_kept=sum_kept,
@@ -49,30 +51,38 @@ def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
         exact_cut=make_exact_cut(weighting, dtype),
         find_candidates=make_top_k(weighting, dtype),
         draw_candidate=draw_candidate,
+        filter_candidates=filter_candidates,
         candidates_cut=candidates_cut,
         leads=nl.device_function(lambda: True),
+        sync=nl.SINGLE_THREAD.sync,
+        restart=nl.device_function(lambda work: None),
         write_row=make_write_row(weighting, dtype),
     )
 
 
 @jit.variants(WEIGHTINGS, KERNEL_FLOATS)
 def make_sample_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CpuKernel:
-    read_request = make_read_request(weighting, dtype)
-    sample_row = make_sample_row(weighting, make_steps(weighting, dtype))
+    sample_run = make_sample_run(weighting, dtype, make_steps(weighting, dtype))
 
     @jit.CpuKernel
     def sample(
-        task: i64, sharing: Sharing, batch: Batch, filters: Filters, draws: Draws, tokens: Tokens
+        task: i64,
+        sharing: Sharing,
+        batch: Batch,
+        filters: Filters,
+        draws: Draws,
+        tokens: Tokens,
+        adjustments: Adjustments,
+        runs: Runs,
     ) -> None:
         """Sample: tokens[outputs] from batch[rows, V].
 
-        An output has `sharing.parts` tasks, of which the first writes it.
+        A task owns a run of outputs. A run of one has `sharing.parts` tasks; the first writes it.
         """
         work = new_work()
-        output = join(work, sharing, task, False)
-        token = sample_row(read_request(batch, filters, draws, output), work, draws, output)
-        if work.goes_on[0]:
-            write_token(tokens, output, token)
+        run = join(work, sharing, task, False)
+        writes = work.goes_on[0] != 0
+        sample_run(batch, filters, draws, adjustments, runs, run, work, tokens, writes)
 
     return sample
 
@@ -108,10 +118,11 @@ def make_verify_kernel(dtype: np.dtype) -> jit.CpuKernel:
     ) -> None:
         """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
 
-        A task owns one chain, unshared, since it may reduce twice.
+        A chain has `sharing.parts` tasks, of which the first writes it.
         """
         work = new_work()
-        verify_chain(chains, join(work, sharing, task, True), work, draws, verdicts, True)
+        number = join(work, sharing, task, False)
+        verify_chain(chains, number, work, draws, verdicts, work.goes_on[0] != 0)
 
     return verify
 
@@ -180,20 +191,18 @@ def make_top_k_kernel(dtype: np.dtype) -> jit.CpuKernel:
 
 
 @jit.CpuKernel
-def search_kernel(
-    output: i64, sums: nl.Floats, rows: i64, length: i32, given: GivenUniforms, tokens: Tokens
-) -> None:
-    """Search: tokens[outputs] where ascending sums[rows, length] pass a uniform.
+def search_kernel(output: i64, sums: Logits, given: GivenUniforms, tokens: Tokens) -> None:
+    """Search: tokens[outputs] where ascending sums[rows, V] pass a uniform.
 
     A task owns one output.
     """
-    write_token(tokens, output, search_sums(sums, rows, length, given, output))
+    write_token(tokens, output, search_sums(sums, given, output))
 
 
 @jit.CpuKernel
-def penalties_kernel(task: i64, logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
-    """Bias and penalize logits[rows, vocabulary] in place. A task owns one chunk of a row."""
-    _penalize(logits, vocabulary, penalties, task)
+def sorting_kernel(task: i64, wanted: nl.Integers, rows: i64, runs: Runs) -> None:
+    """Sort the outputs by their row, into `runs.order`. There is one task."""
+    _sort_outputs(wanted, rows, runs)
 
 
 @jit.CpuKernel
@@ -213,7 +222,7 @@ def _launch(
     context.launch(kernel, tasks, tasks * _nanoseconds(tokens), *arguments)
 
 
-def _launch_rows(
+def launch_rows(
     context: CpuContext,
     kernel: jit.CpuKernel,
     rows: int,
@@ -229,20 +238,42 @@ def _launch_rows(
 
 
 def sample(
-    context: CpuContext, weighting: Weighting, outputs: int, batch: Any, *others: Any
+    context: CpuContext,
+    weighting: Weighting,
+    outputs: int,
+    batch: Any,
+    filters: Filters,
+    draws: Draws,
+    tokens: Tokens,
+    adjustments: Adjustments,
 ) -> None:
     kernel = make_sample_kernel(weighting, batch.values.dtype)
-    _launch_rows(context, kernel, outputs, 1, True, batch, *others)
+    arguments, tasks = (batch, filters, draws, tokens, adjustments), outputs
+    if draws.rows is not nl.IN_ORDER:
+        tasks = max(context.threads, min(batch.rows, _RUNS_PER_THREAD * context.threads))
+    if outputs <= tasks:
+        launch_rows(context, kernel, outputs, 1, True, *arguments, single_runs(outputs))
+        return
+    runs = runs_of(context, outputs, tasks, batch.rows)
+    if runs.order is not nl.ABSENT:
+        context.launch(sorting_kernel, 1, 0, draws.rows, batch.rows, runs)
+    nanoseconds = tasks * _nanoseconds(batch.length) + outputs * _NANOSECONDS_PER_ROW
+    context.launch(
+        kernel, nl.ceil_div(outputs, runs.length), nanoseconds, UNSHARED, *arguments, runs
+    )
 
 
 def inverse_cdf(context: CpuContext, outputs: int, batch: Any, *others: Any) -> None:
     kernel = make_inverse_cdf_kernel(batch.values.dtype)
-    _launch_rows(context, kernel, outputs, 1, True, batch, *others)
+    launch_rows(context, kernel, outputs, 1, True, batch, *others)
 
 
-def verify(context: CpuContext, count: int, chains: Any, *others: Any) -> None:
+def verify(context: CpuContext, count: int, is_scored: bool, chains: Any, *others: Any) -> None:
     kernel = make_verify_kernel(chains.targets.values.dtype)
-    _launch(context, kernel, count, chains.targets.length, UNSHARED, chains, *others)
+    each, sharing = _nanoseconds(2 * chains.targets.length), UNSHARED
+    if is_scored:  # otherwise a row may be reduced twice, which its parts cannot do
+        sharing = sharing_for(context, count, chains.targets.splits, each)
+    context.launch(kernel, count * sharing.parts, count * each, sharing, chains, *others)
 
 
 def softmax(
@@ -253,10 +284,8 @@ def softmax(
     chosen: ChosenIds,
     target: nl.Floats,
 ) -> None:
-    kernel, may_share = make_softmax_kernel(batch.values.dtype), chosen.width == 0
-    _launch_rows(
-        context, kernel, batch.rows, 3, may_share, batch, temperature, form, chosen, target
-    )
+    kernel, may_share = make_softmax_kernel(batch.values.dtype), chosen.width == WHOLE_ROWS
+    launch_rows(context, kernel, batch.rows, 3, may_share, batch, temperature, form, chosen, target)
 
 
 def mask_or_renormalize(
@@ -264,23 +293,16 @@ def mask_or_renormalize(
 ) -> None:
     may_share = 0 < filters.top_k.scalar <= MAX_CANDIDATES  # other cuts take too long to repeat
     kernel = make_filter_kernel(weighting, batch.values.dtype)
-    _launch_rows(context, kernel, batch.rows, 2, may_share, batch, filters, target)
+    launch_rows(context, kernel, batch.rows, 2, may_share, batch, filters, target)
 
 
 def top_k(context: CpuContext, batch: Any, *others: Any) -> None:
     kernel = make_top_k_kernel(batch.values.dtype)
-    _launch_rows(context, kernel, batch.rows, 1, False, batch, *others)
+    launch_rows(context, kernel, batch.rows, 1, False, batch, *others)
 
 
 def search(context: CpuContext, count: int, *arguments: Any) -> None:
     _launch(context, search_kernel, count, 0, *arguments)
-
-
-def penalize(
-    context: CpuContext, rows: int, logits: nl.Floats, vocabulary: int, penalties: Penalties
-) -> None:
-    tasks, tokens = rows * nl.ceil_div(vocabulary, PENALTY_CHUNK), min(vocabulary, PENALTY_CHUNK)
-    _launch(context, penalties_kernel, tasks, 2 * tokens, logits, vocabulary, penalties)
 
 
 def find_nan(context: CpuContext, values: nl.Floats, count: int, found: Any) -> None:

@@ -11,22 +11,23 @@ import numpy as np
 
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
-from numbakern.runtime.dtypes import KERNEL_FLOATS
+from numbakern.runtime.dtypes import FLOAT32, KERNEL_FLOATS
 from numbakern.runtime.host.tracing import pure
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
+from numbakern.sampling.adjustments import UNADJUSTED, Adjustments
 from numbakern.sampling.draw import make_draw_and_seek
 from numbakern.sampling.draw.cuda import make_descend
 from numbakern.sampling.epilogue import ChosenIds, make_filter_row, make_softmax_row
 from numbakern.sampling.epilogue.cuda import make_write_row
 from numbakern.sampling.inverse_cdf import GivenUniforms, make_inverse_cdf, search_sums
 from numbakern.sampling.nan_scan import SCAN_CHUNK, make_nan_scan
-from numbakern.sampling.penalties import PENALTY_CHUNK, Penalties, make_penalize
 from numbakern.sampling.radix_select.cuda import make_exact_cut
 from numbakern.sampling.reduce.cuda import clear_spare_splits, make_reduce_row, total_weight
 from numbakern.sampling.rejection.cuda import make_rejection
-from numbakern.sampling.rows import TILE, Batch
+from numbakern.sampling.rows import TILE, Batch, Logits
 from numbakern.sampling.rows.cuda import HELD_SPLITS, THREADS, WARPS, Work, leads
-from numbakern.sampling.sampler import make_sample_row
+from numbakern.sampling.runs import Runs, make_sample_run, make_sort_outputs, runs_of, single_runs
+from numbakern.sampling.sampler import make_sampler
 from numbakern.sampling.settings import (
     Draws,
     Filters,
@@ -44,18 +45,25 @@ from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGH
 #: A fourth block would leave too few registers.
 _row_kernel = jit.cuda_kernel(THREADS, blocks=3)
 _BLOCK = nl.thread_block(THREADS)
-_new_work = nl.local_struct(Work, split_sums=HELD_SPLITS, merged_bucket=2)
-_penalize, _scan_for_nan = make_penalize(_BLOCK), make_nan_scan(_BLOCK)
+new_work = nl.local_struct(Work, split_sums=HELD_SPLITS, merged_bucket=2)
+_scan_for_nan, _sort_outputs = make_nan_scan(_BLOCK), make_sort_outputs(_BLOCK)
 #: What a warp reads of a row when rows are many. It was fastest on an H100 for either width.
 _WARP_BYTES = 8192
 _MAX_BLOCKS = 2**31 - 1
+#: The blocks that share an SM in the kernels that need more registers.
+ROOMY_BLOCKS = 2
+
+
+@nl.device_function
+def _restart(work: Work) -> None:
+    work.reductions[0] = 0
 
 
 @functools.cache
 def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
     draw, seek = make_draw_and_seek(weighting, dtype, make_descend)
     sum_kept, attempt = make_rejection(weighting, dtype, draw)
-    draw_candidate, candidates_cut = make_candidate_steps(weighting)
+    draw_candidate, filter_candidates, candidates_cut = make_candidate_steps(weighting)
     return Steps(
         reduce_row=make_reduce_row(weighting, dtype),
         sum_kept=sum_kept,
@@ -66,14 +74,17 @@ def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
         exact_cut=make_exact_cut(weighting, dtype, weighs=weighting is not LOGITS),
         find_candidates=make_top_k(weighting, dtype),
         draw_candidate=draw_candidate,
+        filter_candidates=filter_candidates,
         candidates_cut=candidates_cut,
         leads=leads,
+        sync=nl.sync_cluster,
+        restart=_restart,
         write_row=make_write_row(weighting, dtype),
     )
 
 
 @nl.device_function
-def _begin(work: Work, splits: i32) -> Work:
+def begin(work: Work, splits: i32) -> Work:
     clear_spare_splits(splits)
     nl.init_cluster_exchange()
     work.reductions[0] = 0
@@ -81,27 +92,52 @@ def _begin(work: Work, splits: i32) -> Work:
 
 
 @nl.device_function
-def _writes() -> bool:
+def writes() -> bool:
     return leads() & (nl.thread_index() == 0)
 
 
 @jit.variants(WEIGHTINGS, KERNEL_FLOATS)
 def make_sample_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     read_request = make_read_request(weighting, dtype)
-    sample_row = make_sample_row(weighting, make_steps(weighting, dtype))
+    _, prepare, choose = make_sampler(weighting, make_steps(weighting, dtype))
 
     @_row_kernel
     def sample(batch: Batch, filters: Filters, draws: Draws, tokens: Tokens) -> None:
         """Sample: tokens[outputs] from batch[rows, V]. A cluster owns one output."""
-        work, output = _begin(_new_work(), batch.splits), i64(nl.cluster_index())
+        work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
         if reads_arrays(filters, draws):
             nl.wait_for_inputs()
-        token = sample_row(read_request(batch, filters, draws, output), work, draws, output)
+        request = read_request(batch, filters, draws, output)
+        token = choose(request, work, prepare(request, work), draws, output)[0]
         nl.wait_for_inputs()  # for a row that was never read
-        if _writes():
+        if writes():
             write_token(tokens, output, token)
 
     return sample
+
+
+@jit.variants_from([*((LOGITS, dtype) for dtype in KERNEL_FLOATS), (PROBABILITIES, FLOAT32)])
+def make_runs_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
+    sample_run = make_sample_run(weighting, dtype, make_steps(weighting, dtype))
+
+    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
+    def sample_runs(
+        batch: Batch,
+        filters: Filters,
+        draws: Draws,
+        tokens: Tokens,
+        adjustments: Adjustments,
+        runs: Runs,
+    ) -> None:
+        """`sample`, with the adjustments and runs that would cost that kernel registers.
+
+        A cluster owns a run of outputs, and is one block if the run may be longer than one.
+        """
+        work, run = begin(new_work(), batch.splits), i64(nl.cluster_index())
+        nl.wait_for_inputs()
+        sample_run(batch, filters, draws, adjustments, runs, run, work, tokens, writes())
+
+    return sample_runs
 
 
 @jit.variants(KERNEL_FLOATS)
@@ -114,10 +150,10 @@ def make_inverse_cdf_kernel(dtype: np.dtype) -> jit.CudaKernel:
 
         A cluster owns one output.
         """
-        work, output = _begin(_new_work(), batch.splits), i64(nl.cluster_index())
+        work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
         nl.wait_for_inputs()
         token = find_token(batch, work, given, eps, output)
-        if _writes():
+        if writes():
             write_token(tokens, output, token)
 
     return inverse_cdf
@@ -127,15 +163,15 @@ def make_inverse_cdf_kernel(dtype: np.dtype) -> jit.CudaKernel:
 def make_verify_kernel(dtype: np.dtype) -> jit.CudaKernel:
     verify_chain = make_verify(dtype, make_steps(RESIDUALS, dtype))
 
-    @jit.cuda_kernel(THREADS, blocks=2)
+    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
     def verify(chains: Chains, draws: Draws, verdicts: Verdicts) -> None:
         """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
 
         A cluster owns one chain.
         """
-        work = _begin(_new_work(), chains.targets.splits)
+        work = begin(new_work(), chains.targets.splits)
         nl.wait_for_inputs()
-        verify_chain(chains, i64(nl.cluster_index()), work, draws, verdicts, _writes())
+        verify_chain(chains, i64(nl.cluster_index()), work, draws, verdicts, writes())
 
     return verify
 
@@ -152,7 +188,7 @@ def make_softmax_kernel(dtype: np.dtype) -> jit.CudaKernel:
 
         A cluster owns one row.
         """
-        work = _begin(_new_work(), batch.splits)
+        work = begin(new_work(), batch.splits)
         nl.wait_for_inputs()
         softmax_row(batch, i64(nl.cluster_index()), work, temperature, form, chosen, target)
 
@@ -169,7 +205,7 @@ def make_filter_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
 
         A cluster owns one row.
         """
-        work = _begin(_new_work(), batch.splits)
+        work = begin(new_work(), batch.splits)
         nl.wait_for_inputs()
         filter_row(batch, i64(nl.cluster_index()), work, filters, target)
 
@@ -186,7 +222,7 @@ def make_top_k_kernel(dtype: np.dtype) -> jit.CudaKernel:
 
         A cluster owns one row, and is one block if k is above `MAX_CANDIDATES`.
         """
-        work = _begin(_new_work(), batch.splits)
+        work = begin(new_work(), batch.splits)
         nl.wait_for_inputs()
         top_k_row(batch, i64(nl.cluster_index()), work, k, values, indices)
 
@@ -194,24 +230,22 @@ def make_top_k_kernel(dtype: np.dtype) -> jit.CudaKernel:
 
 
 @jit.cuda_kernel(threads=nl.WARP)
-def search_kernel(
-    sums: nl.Floats, rows: i64, length: i32, given: GivenUniforms, count: i64, tokens: Tokens
-) -> None:
-    """Search: tokens[outputs] where ascending sums[rows, length] pass a uniform.
+def search_kernel(sums: Logits, given: GivenUniforms, count: i64, tokens: Tokens) -> None:
+    """Search: tokens[outputs] where ascending sums[rows, V] pass a uniform.
 
     A thread owns one of `count` outputs.
     """
     nl.wait_for_inputs()
     output = nl.grid_thread()
     if output < count:
-        write_token(tokens, output, search_sums(sums, rows, length, given, output))
+        write_token(tokens, output, search_sums(sums, given, output))
 
 
 @jit.cuda_kernel(THREADS)
-def penalties_kernel(logits: nl.Floats, vocabulary: i32, penalties: Penalties) -> None:
-    """Bias and penalize logits[rows, vocabulary] in place. A block owns one chunk of a row."""
+def sorting_kernel(wanted: nl.Integers, rows: i64, runs: Runs) -> None:
+    """Sort the outputs by their row, into `runs.order`. There is one block."""
     nl.wait_for_inputs()
-    _penalize(logits, vocabulary, penalties, i64(nl.block_index()))
+    _sort_outputs(wanted, rows, runs)
 
 
 @jit.cuda_kernel(THREADS)
@@ -230,7 +264,7 @@ def _cluster_for(largest: int, multiprocessors: int, rows: int, splits: int, tur
     return min(nl.ceil_div(splits, turns * WARPS), largest, _MAX_BLOCKS // rows)
 
 
-def _launch_rows(
+def launch_rows(
     context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any, turns: int = 0
 ) -> None:
     """A cluster for each row. For the default `turns`, see `_WARP_BYTES`."""
@@ -240,58 +274,65 @@ def _launch_rows(
     context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
 
 
-def sample(context: Any, weighting: Weighting, outputs: int, batch: Any, *others: Any) -> None:
-    kernel = make_sample_kernel(weighting, batch.values.dtype)
-    _launch_rows(context, kernel, outputs, batch, batch, *others)
+def sample(
+    context: Any,
+    weighting: Weighting,
+    outputs: int,
+    batch: Any,
+    filters: Filters,
+    draws: Draws,
+    tokens: Tokens,
+    adjustments: Adjustments,
+) -> None:
+    dtype, arguments = batch.values.dtype, (batch, filters, draws, tokens)
+    blocks = ROOMY_BLOCKS * context.gpu.multiprocessors
+    has_runs = draws.rows is not nl.IN_ORDER and (weighting is LOGITS or dtype == FLOAT32)
+    # Until the outputs fill the GPU, a row's readers work side by side and find it in L2.
+    if has_runs and outputs >= 2 * max(blocks, batch.rows):
+        runs = runs_of(context, outputs, max(blocks, batch.rows), batch.rows)
+        if runs.order is not nl.ABSENT:
+            context.launch(sorting_kernel, 1, draws.rows, batch.rows, runs)
+        kernel = make_runs_kernel(weighting, dtype)
+        context.launch(kernel, nl.ceil_div(outputs, runs.length), *arguments, adjustments, runs)
+    elif adjustments is UNADJUSTED:
+        launch_rows(context, make_sample_kernel(weighting, dtype), outputs, batch, *arguments)
+    else:
+        kernel, runs = make_runs_kernel(weighting, dtype), single_runs(outputs)
+        launch_rows(context, kernel, outputs, batch, *arguments, adjustments, runs)
 
 
 def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:
     kernel = make_inverse_cdf_kernel(batch.values.dtype)
-    _launch_rows(context, kernel, outputs, batch, batch, *others)
+    launch_rows(context, kernel, outputs, batch, batch, *others)
 
 
-def verify(context: Any, count: int, chains: Any, *others: Any) -> None:
+def verify(context: Any, count: int, is_scored: bool, chains: Any, *others: Any) -> None:
     kernel = make_verify_kernel(chains.targets.values.dtype)
-    _launch_rows(context, kernel, count, chains.targets, chains, *others)
+    launch_rows(context, kernel, count, chains.targets, chains, *others)
 
 
 def softmax(context: Any, batch: Any, *others: Any) -> None:
     # The fewer rows are under way, the more are still in L2 for the second pass.
     kernel = make_softmax_kernel(batch.values.dtype)
-    _launch_rows(context, kernel, batch.rows, batch, batch, *others, turns=1)
+    launch_rows(context, kernel, batch.rows, batch, batch, *others, turns=1)
 
 
 def mask_or_renormalize(context: Any, weighting: Weighting, batch: Any, *others: Any) -> None:
     kernel = make_filter_kernel(weighting, batch.values.dtype)
-    _launch_rows(context, kernel, batch.rows, batch, batch, *others)
+    launch_rows(context, kernel, batch.rows, batch, batch, *others)
 
 
 def top_k(context: Any, batch: Any, k: int, *others: Any) -> None:
     kernel = make_top_k_kernel(batch.values.dtype)
     if k <= MAX_CANDIDATES:
-        _launch_rows(context, kernel, batch.rows, batch, batch, k, *others)
+        launch_rows(context, kernel, batch.rows, batch, batch, k, *others)
     else:
         context.launch(kernel, batch.rows, batch, k, *others)
 
 
-def search(
-    context: Any,
-    count: int,
-    sums: nl.Floats,
-    rows: int,
-    length: int,
-    given: GivenUniforms,
-    tokens: Tokens,
-) -> None:
+def search(context: Any, count: int, sums: Logits, given: GivenUniforms, tokens: Tokens) -> None:
     blocks = nl.ceil_div(count, search_kernel.threads)
-    context.launch(search_kernel, blocks, sums, rows, length, given, count, tokens)
-
-
-def penalize(
-    context: Any, rows: int, logits: nl.Floats, vocabulary: int, penalties: Penalties
-) -> None:
-    blocks = rows * nl.ceil_div(vocabulary, PENALTY_CHUNK)
-    context.launch(penalties_kernel, blocks, logits, vocabulary, penalties)
+    context.launch(search_kernel, blocks, sums, given, count, tokens)
 
 
 def find_nan(context: Any, values: nl.Floats, count: int, found: Any) -> None:

@@ -7,34 +7,39 @@ They all run the kernel of `sample`, whose settings, `indices` and `out` they sh
 - `seed` and `offset` are scalars, or arrays with one entry or one for each output. Without a seed,
   both come from `generator`, which is NumPy's or torch's; torch input defaults to torch's own.
 - `check_nan` raises `ValueError` if the input holds a NaN, and waits for the GPU to find out.
+- `return_logprob` adds each token's float32 log-probability in its whole row, at the temperature,
+  and `return_kept_logprob` that among what the filters keep. An array for either implies its flag.
 - `deterministic`, `batch_invariant` and `top_k_max` change nothing.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.dtypes import BOOL, FLOAT32, INT32, INT64, INTEGERS
+from numbakern.runtime.dtypes import BOOL, FLOAT32, INT32
 from numbakern.runtime.host.buffer import Array
-from numbakern.runtime.host.checks import check_flag, check_ndim, check_shape, is_list
+from numbakern.runtime.host.checks import check_flag, is_list
 from numbakern.runtime.host.dispatch import context_of
-from numbakern.runtime.host.output import Output
 from numbakern.runtime.host.plans import planned
 from numbakern.sampling.arguments import BACKENDS, Arguments, Settings, is_joint
 from numbakern.sampling.generators import draws_for
-from numbakern.sampling.settings import Tokens
-from numbakern.sampling.speculative import Chains, Verdicts
+from numbakern.sampling.scores.api import score
+from numbakern.sampling.scores.scorer import Scores
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES
+
+#: A kind of log-probability: its field of `Scores`, its keywords' stem, and their two values.
+_LogProbs = tuple[str, str, Any, Any]
 
 
 def _refuse_nan(given: Arguments, name: str) -> None:
     context = given.context
     if context.is_capturing:
         raise ValueError("check_nan is True during graph capture, where it cannot wait")
-    found = context.empty((1,), INT32)
+    values, found = context.dense(given.values, given.values.dtype), context.empty((1,), INT32)
     context.fill_bytes(found, 0)
-    BACKENDS[context].find_nan(context, nl.floats(given.values), given.values.size, found)
+    BACKENDS[context].find_nan(context, nl.floats(values), values.size, found)
     if context.download(found)[0]:
         raise ValueError(f"{name} holds NaN; expected none with check_nan")
 
@@ -59,6 +64,7 @@ def _sample(
     check_nan: bool,
     return_valid: bool,
     out: Array | None,
+    log_probs: Sequence[_LogProbs] = (),
 ) -> Any:
     weighting = LOGITS if name == "logits" else PROBABILITIES
     check_nan = check_flag("check_nan", check_nan)
@@ -69,13 +75,26 @@ def _sample(
             chosen = given.choose_rows("indices", indices, name)
             dtype = INT32 if is_list(indices) else chosen.dtype
         filters, draws = given.filters(*settings), draws_for(given, rows, *randomness)
-        output = given.output(out, given.output_shape, dtype)
-        valid = given.output(None, given.output_shape, BOOL) if return_valid else None
+        shape, batch = given.output_shape, given.batch()
+        output, tokens = given.tokens(out, shape, dtype)
+        valid = given.output(None, shape, BOOL) if return_valid else None
+        scored = {
+            field: given.output(array, shape, FLOAT32, f"{stem}_out")
+            for field, stem, flag, array in log_probs
+            if check_flag(f"return_{stem}", flag) or array is not None
+        }
         if check_nan:
             _refuse_nan(given, name)
-        tokens = Tokens(output.target, valid.target if valid else nl.ABSENT, dtype == INT64, 0)
-        given.sample(weighting, given.batch(), filters, draws(), tokens)
-        return (output.deliver(), valid.deliver()) if valid else output.deliver()
+        tokens = tokens._replace(valid=valid.target if valid else nl.ABSENT, missing=0)
+        if scored:
+            targets: dict[str, Any] = {field: some.target for field, some in scored.items()}
+            score(given, batch, filters, draws(), tokens, Scores(**targets))
+        else:
+            given.sample(weighting, batch, filters, draws(), tokens)
+        others = [valid] if valid else scored.values()
+        return (
+            (output.deliver(), *(some.deliver() for some in others)) if others else output.deliver()
+        )
 
 
 @planned
@@ -90,12 +109,17 @@ def sampling_from_logits(
     *,
     temperature: float | Array | None = None,
     batch_invariant: bool = False,
+    return_logprob: bool = False,
     out: Array | None = None,
+    logprob_out: Array | None = None,
 ) -> Any:
     """Draw from the softmax of each row."""
     settings = _settings(temperature)
     randomness = generator, seed, offset
-    return _sample("logits", logits, settings, indices, randomness, check_nan, False, out)
+    log_probs = [("log_probs", "logprob", return_logprob, logprob_out)]
+    return _sample(
+        "logits", logits, settings, indices, randomness, check_nan, False, out, log_probs
+    )
 
 
 @planned
@@ -221,65 +245,19 @@ def top_k_top_p_sampling_from_logits(
     *,
     temperature: float | Array | None = None,
     batch_invariant: bool = False,
+    return_logprob: bool = False,
+    return_kept_logprob: bool = False,
     out: Array | None = None,
+    logprob_out: Array | None = None,
+    kept_logprob_out: Array | None = None,
 ) -> Any:
     """`top_k_top_p_sampling_from_probs`, on the softmax of each row."""
     settings = _settings(temperature, top_k=top_k, top_p=top_p, order=filter_apply_order)
     randomness = generator, seed, offset
-    return _sample("logits", logits, settings, indices, randomness, check_nan, False, out)
-
-
-@planned
-def chain_speculative_sampling(
-    draft_probs: Array,
-    draft_token_ids: Array,
-    target_probs: Array,
-    maybe_output_accepted_token_num: Array | None = None,
-    maybe_output_emitted_draft_token_num: Array | None = None,
-    deterministic: bool = True,
-    generator: Any = None,
-    seed: int | Array | None = None,
-    offset: int | Array | None = None,
-) -> tuple[Array, Array, Array]:
-    """Accept a prefix of each draft and draw one more token, so that all follow the target.
-
-    Args:
-        draft_probs: ``(B, n, V)``, from which the draft was drawn.
-        draft_token_ids: ``(B, n)``. An id outside the vocabulary ends the draft.
-        target_probs: ``(B, n + 1, V)``.
-        maybe_output_accepted_token_num: int32 ``(B,)``, to which `accepted` is added.
-        maybe_output_emitted_draft_token_num: The same, for `emitted`.
-
-    Returns:
-        int32 `tokens` ``(B, n + 1)``, padded with -1; `accepted`, the draft tokens that pass their
-        own test wherever they stand; and `emitted`, those before the first that fails.
-    """
-    with context_of("draft_probs", draft_probs) as context:
-        drafts = Arguments(context, "draft_probs", draft_probs)
-        given = Arguments(context, "target_probs", target_probs)
-        check_ndim("draft_probs", drafts.values, 3)
-        count, length, vocabulary = drafts.values.shape
-        check_shape("target_probs", given.values, (count, length + 1, vocabulary))
-        ids = given.small("draft_token_ids", draft_token_ids, INTEGERS)
-        check_shape("draft_token_ids", ids, (count, length))
-        given.output_shape, given.arrays = (count,), [*given.arrays, drafts.values]
-        draws = draws_for(given, draft_probs, generator, seed, offset)
-        accepted, emitted = (
-            Output(context, out, (count,), INT32, INT32, given.arrays, f"maybe_output_{name}_num")
-            for name, out in (
-                ("accepted_token", maybe_output_accepted_token_num),
-                ("emitted_draft_token", maybe_output_emitted_draft_token_num),
-            )
-        )
-        tokens = given.output(None, (count, length + 1), INT32)
-        if drafts.values.dtype != given.values.dtype:
-            drafts.values, given.values = (
-                context.dense(a.values, FLOAT32) for a in (drafts, given)
-            )
-        accepted.load()
-        emitted.load()
-        if count:
-            chains = Chains(drafts.batch(), given.batch(), nl.integers(ids), length)
-            verdicts = Verdicts(tokens.target, accepted.target, emitted.target)
-            BACKENDS[context].verify(context, count, chains, draws(), verdicts)
-        return tokens.deliver(), accepted.deliver(), emitted.deliver()
+    log_probs = [
+        ("log_probs", "logprob", return_logprob, logprob_out),
+        ("kept_log_probs", "kept_logprob", return_kept_logprob, kept_logprob_out),
+    ]
+    return _sample(
+        "logits", logits, settings, indices, randomness, check_nan, False, out, log_probs
+    )

@@ -10,7 +10,7 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.ordering import index_of, next_float
 from numbakern.sampling.reduce import SUMS
-from numbakern.sampling.rows import Batch, make_row_at
+from numbakern.sampling.rows import Batch, Logits, make_row_at
 from numbakern.sampling.settings import NO_TOKEN
 from numbakern.sampling.steps import Steps
 from numbakern.sampling.weighting import probability_factor
@@ -59,12 +59,12 @@ def _first_beyond(sums: nl.Floats, start: i64, length: i32, threshold: f32) -> i
 
 
 @nl.device_function
-def search_sums(sums: nl.Floats, rows: i64, length: i32, given: GivenUniforms, output: i64) -> i32:
-    """sums: [rows, length], each row ascending."""
-    number = nl.read_index(given.rows, output)
-    if not 0 <= number < rows:
+def search_sums(rows: Logits, given: GivenUniforms, output: i64) -> i32:
+    """Each row ascends."""
+    sums, length, number = rows.values, i32(rows.vocabulary), nl.read_index(given.rows, output)
+    if not 0 <= number < rows.rows:
         return i32(NO_TOKEN)
-    start = number * length
+    start = number * rows.stride
     threshold = nl.at_least(nl.at_most(given.uniforms[output], f32(math.inf)), f32(0))
     found = _first_beyond(sums, start, length, threshold)
     if found < length and nl.read_float(sums, start + found) > threshold:

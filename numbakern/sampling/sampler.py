@@ -4,11 +4,12 @@
 sorts the candidates, and the other filters read only those. Everything else goes to `rejection`.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import f32, i32, i64
+from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.ordering import Budget, cut_above, index_of, top_p_budget
 from numbakern.sampling.reduce import BROADCAST, BUCKET_MAXIMA, SKIPPING, SUMS
 from numbakern.sampling.rejection import MAX_PROPOSALS, proposals_for
@@ -20,8 +21,46 @@ from numbakern.sampling.weighting import Weighting
 _MAX_ATTEMPTS = 100
 
 
-def make_sample_row(weighting: Weighting, steps: Steps) -> Callable[..., Any]:
-    """Make ``sample_row(request, work, draws, output)``."""
+class Limits(NamedTuple):
+    """What the filters keep of a reduced row: the tokens that pass all of these."""
+
+    cut: i64
+    floor: f32  # the lowest value
+    whole: f32  # the weight that top-p measures, or 0 for that of the candidates
+    budget: Budget
+
+
+class Reduced(NamedTuple):
+    """All that a draw needs of a row, besides `work`."""
+
+    needs: i32
+    row_max: f32  # `nothing` if this thread has nothing to draw
+    limits: Limits
+    candidates: Pointer[i64]
+    candidate_count: i32
+
+
+class Sampler(NamedTuple):
+    #: ``limits_for(request, work, needs, row_max)``, after `reduce_row`.
+    limits_for: Callable[..., Any]
+    #: ``prepare(request, work)`` gives `Reduced`.
+    prepare: Callable[..., Any]
+    #: ``choose(request, work, reduced, draws, output)`` gives a token, and whether `work` is still
+    #: fit for another draw.
+    choose: Callable[..., Any]
+
+
+@nl.device_function
+def needs_of(request: Request) -> i32:
+    if 0 < request.k <= MAX_CANDIDATES:
+        return i32(BUCKET_MAXIMA | (SUMS if request.joint else 0))
+    if (request.k > 0) | (request.top_p < f32(1)) | (request.min_p > f32(0)):
+        return i32(SUMS | SKIPPING | BROADCAST)
+    return i32(SUMS)
+
+
+@functools.cache
+def make_sampler(weighting: Weighting, steps: Steps) -> Sampler:
     reduce_row, sum_kept = steps.reduce_row, steps.sum_kept
     total_weight, draw = steps.total_weight, steps.draw
     attempt, exact_cut = steps.attempt, steps.exact_cut
@@ -29,35 +68,51 @@ def make_sample_row(weighting: Weighting, steps: Steps) -> Callable[..., Any]:
     nothing, min_p_floor = weighting.nothing, weighting.min_p_floor
 
     @nl.device_function
-    def sample_row(request: Request, work: Any, draws: Draws, output: i64) -> i32:
-        row, k, top_p, min_p, joint, first_uniforms = request
-        needs, cut = SUMS, cut_above(f32(nothing))
-        if 0 < k <= MAX_CANDIDATES:
-            needs = BUCKET_MAXIMA | (SUMS if joint else 0)
-        elif (k > 0) | (top_p < f32(1)) | (min_p > f32(0)):
-            needs = SUMS | SKIPPING | BROADCAST
-        row_max = reduce_row(row, work, i32(needs)) if row.length else f32(nothing)
-        if not row_max > f32(nothing):
-            return i32(NO_TOKEN)
-        if needs == SUMS:
-            return index_of(draw(row, work, row_max, cut, first_uniforms))
-
-        floor = min_p_floor(min_p, row_max, row.scale) if min_p > f32(0) else f32(nothing)
-        whole, budget = total_weight(row, work) if joint else f32(0), Budget(k, f32(0))
-        if needs & BUCKET_MAXIMA:
-            candidates, count = find_candidates(row, work, row_max, cut, k)
-            return draw_candidate(row, candidates, count, floor, top_p, whole, first_uniforms)
-
-        if top_p < f32(1):
+    def limits_for(request: Request, work: Any, needs: i32, row_max: f32) -> Limits:
+        row, k, top_p, min_p, joint, _ = request
+        cut, floor, whole, budget = cut_above(f32(nothing)), f32(nothing), f32(0), Budget(k, f32(0))
+        if needs == SUMS or not row_max > f32(nothing):
+            return Limits(cut, floor, whole, budget)
+        if min_p > f32(0):
+            floor = min_p_floor(min_p, row_max, row.scale)
+        if joint:
+            whole = total_weight(row, work)
+        if needs & SKIPPING and top_p < f32(1):
             if k:  # an attempt takes one budget
                 cut = exact_cut(row, work, row_max, cut, budget)[0]
                 sum_kept(row, work, row_max, cut)
-            budget = top_p_budget(whole if joint else total_weight(row, work), top_p)
+            whole = whole if joint else total_weight(row, work)
+            budget = top_p_budget(whole, top_p)
+        return Limits(cut, floor, whole, budget)
+
+    @nl.device_function
+    def prepare(request: Request, work: Any) -> Reduced:
+        row, needs, candidates, count = request.row, needs_of(request), nl.cast(0, i64), i32(0)
+        row_max = reduce_row(row, work, needs) if row.length else f32(nothing)
+        limits = limits_for(request, work, needs, row_max)
+        if needs & BUCKET_MAXIMA and row_max > f32(nothing):
+            candidates, count = find_candidates(
+                row, work, row_max, cut_above(f32(nothing)), request.k
+            )
+        return Reduced(needs, row_max, limits, candidates, count)
+
+    @nl.device_function
+    def choose(
+        request: Request, work: Any, reduced: Reduced, draws: Draws, output: i64
+    ) -> tuple[i32, bool]:
+        needs, row_max, (cut, floor, whole, budget), candidates, count = reduced
+        row, top_p, uniforms = request.row, request.top_p, request.first_uniforms
+        if not row_max > f32(nothing):
+            return i32(NO_TOKEN), True
+        if needs == SUMS:
+            return index_of(draw(row, work, row_max, cut_above(f32(nothing)), uniforms)), True
+        if needs & BUCKET_MAXIMA:
+            return draw_candidate(row, candidates, count, floor, top_p, whole, uniforms), True
         for first in nl.span(0, _MAX_ATTEMPTS * MAX_PROPOSALS, MAX_PROPOSALS):
             numbers = i32(first), i32(first + proposals_for(top_p))
             token, cut = attempt(row, work, row_max, cut, floor, budget, draws, output, numbers)
             if token != NO_TOKEN:
-                break
-        return token
+                return token, first == 0
+        return i32(NO_TOKEN), False
 
-    return sample_row
+    return Sampler(limits_for, prepare, choose)

@@ -1,5 +1,6 @@
 """A call's settings as kernels take them, and what they mean for one row."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,10 @@ from numbakern.sampling.weighting import LOGITS, Weighting
 
 #: The result for a row with nothing to draw.
 NO_TOKEN = -1
+
+#: The samplers number their draws from 0, and verification from here. A draft that shared its
+#: verifier's uniforms, as it would with the same seed and offset, would bias the result.
+VERIFYING = 1 << 31
 
 _GREEDY_BELOW, _LEAST_SCALE = 1e-5, 1e-37
 LOG2_E = math.log2(math.e)
@@ -109,14 +114,18 @@ def reads_arrays(filters: Filters, draws: Draws) -> bool:
     return addresses | nl.address_of(draws.seed.data) | nl.address_of(draws.offset.data) != 0
 
 
-def make_read_request(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    """Make ``read_request(batch, filters, draws, output)``."""
+@functools.cache
+def make_request_for(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+    """Make ``request_for(batch, wanted, filters, number, draws, output)``.
+
+    It is for the row `wanted`, which may be out of range, under the settings at `number`.
+    """
     row_at, has_temperature = make_row_at(dtype), weighting is LOGITS
 
     @nl.device_function
-    def read_request(batch: Batch, filters: Filters, draws: Draws, output: i64) -> Request:
-        wanted = nl.read_index(draws.rows, output)
-        number = wanted if 0 <= wanted < batch.rows else 0
+    def request_for(
+        batch: Batch, wanted: i64, filters: Filters, number: i64, draws: Draws, output: i64
+    ) -> Request:
         k, top_p = limits_of(filters, number, batch.length)
         min_p = nl.at_most(nl.at_least(nl.read_setting(filters.min_p, number), f32(0)), f32(1))
         scale = scale_of(nl.read_setting(filters.temperature, number))
@@ -126,5 +135,18 @@ def make_read_request(weighting: Weighting, dtype: np.dtype) -> Callable[..., An
             scale, first_uniforms = f32(math.inf), first_in_row()
         joint = (filters.joint != 0) & (top_p < f32(1))
         return Request(row_at(batch, wanted, scale), k, top_p, min_p, joint, first_uniforms)
+
+    return request_for
+
+
+def make_read_request(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+    """Make ``read_request(batch, filters, draws, output)``."""
+    request_for = make_request_for(weighting, dtype)
+
+    @nl.device_function
+    def read_request(batch: Batch, filters: Filters, draws: Draws, output: i64) -> Request:
+        wanted = nl.read_index(draws.rows, output)
+        number = wanted if 0 <= wanted < batch.rows else 0
+        return request_for(batch, wanted, filters, number, draws, output)
 
     return read_request

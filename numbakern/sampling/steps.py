@@ -42,10 +42,17 @@ class Steps(NamedTuple):
     #: ``draw_candidate(row, keys, count, floor, top_p, whole, uniforms)`` draws an index from
     #: sorted keys. Top-p measures the weight `whole`, or the candidates' own if that is 0.
     draw_candidate: Callable[..., Any]
+    #: ``filter_candidates(row, keys, count, floor, top_p, whole)`` gives the last key that
+    #: `draw_candidate` could draw, and the weight of all those.
+    filter_candidates: Callable[..., Any]
     #: ``candidates_cut(row, work, keys, count)`` gives everyone the last key of the candidates,
     #: and their weight. Only the threads that lead need to pass them.
     candidates_cut: Callable[..., Any]
     #: ``leads()`` tells whether this thread is among those that finish a row, and find candidates.
     leads: Callable[..., Any]
+    #: ``sync()`` waits for the threads that share a row.
+    sync: Callable[..., Any]
+    #: ``restart(work)`` lets a task, or a cluster of one block, reduce another row after a `sync`.
+    restart: Callable[..., Any]
     #: ``write_row(row, work, epilogue, target, start)`` writes the row at `start`: see `epilogue`.
     write_row: Callable[..., Any]

@@ -81,6 +81,5 @@ def get_sample_index(
     with context_of(name, cumulative_prob) as context:
         given = Arguments(context, name, cumulative_prob)
         uniforms, tokens, output = _read(given, name, uniform_sample, sample_indices, dtype, out)
-        sums, count = nl.floats(given.values), output.target.size
-        BACKENDS[context].search(context, count, sums, *given.values.shape, uniforms, tokens)
+        BACKENDS[context].search(context, output.target.size, given.logits(), uniforms, tokens)
         return output.deliver()

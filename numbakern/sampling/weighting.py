@@ -24,7 +24,7 @@ class Weighting:
     rescale: Callable[..., Any]
     #: ``min_p_floor(min_p, maximum, scale)`` is the lowest value that min-p keeps.
     min_p_floor: Callable[..., Any]
-    #: Whether a row's values are its own less those of a second row.
+    #: Whether its rows are `rows.ResidualRow`s.
     subtracts: bool = False
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ from tests.api import cache_calls, linear_calls, sampling_calls
 
 #: The arguments that a call changes.
 CHANGED = {"lxu_cache_state", "lxu_cache_weights", "lru_state", "lfu_state", "uvm_cache_stats"}
-CHANGED |= sampling_calls.COUNTERS
+CHANGED |= sampling_calls.COUNTERS | sampling_calls.FURTHER_OUTPUTS
 OUTPUTS = {"out", "lxu_cache_locations_output"}
 
 

@@ -64,6 +64,23 @@ def log_distribution(row, temperature=1.0):
     return (values - values.max()) / temperature + np.log(chances.max())
 
 
+def penalized(row, output_ids, prompt_ids, bias_ids, bias_values, repetition, frequency, presence):
+    row = np.array(row, np.float64)
+    for token, bias in zip(bias_ids, bias_values, strict=True):
+        if 0 <= token < len(row):
+            row[token] += bias
+    for token in {*output_ids, *prompt_ids} & {*range(len(row))}:
+        row[token] = row[token] / repetition if row[token] > 0 else row[token] * repetition
+        if count := np.count_nonzero(output_ids == token):
+            row[token] -= frequency * count + presence
+    return row
+
+
+def softcapped(row, cap):
+    row = np.asarray(row, np.float64)
+    return np.where(np.isneginf(row), row, cap * np.tanh(row / cap)) if cap else row
+
+
 def p_value(tokens, chances, cells=64):
     """Pearson's test of `tokens` against `chances`; 0 if an impossible token was drawn.
 

@@ -144,7 +144,7 @@ def test_check_nan(device, dtype, where):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("top_k", [1, 2, 3]), ("top_p", [[0.5], [0.5]]), ("filter_apply_order", "any"), ("seed", [])],
+    [("top_k", [1, 2, 3]), ("top_p", [[0.5, 0.5]]), ("filter_apply_order", "any"), ("seed", [])],
 )
 def test_a_bad_argument_is_named(device, name, value):
     settings = {"top_k": 2, "top_p": 0.5, name: value}

@@ -5,22 +5,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from numbakern.sampling import apply_penalties
+from tests.sampling.reference import penalized
 from tests.sampling.rows import DTYPES, SEEDS
 
 pytestmark = pytest.mark.kernels
 INF = np.inf
-
-
-def penalized(row, output_ids, prompt_ids, bias_ids, bias_values, repetition, frequency, presence):
-    row = np.array(row, np.float64)
-    for token, bias in zip(bias_ids, bias_values, strict=True):
-        if 0 <= token < len(row):
-            row[token] += bias
-    for token in {*output_ids, *prompt_ids} & {*range(len(row))}:
-        row[token] = row[token] / repetition if row[token] > 0 else row[token] * repetition
-        if count := np.count_nonzero(output_ids == token):
-            row[token] -= frequency * count + presence
-    return row
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, np.float64])
@@ -68,6 +57,49 @@ def test_a_repetition_that_is_not_positive_is_off_in_an_array(device):
     assert found.tolist() == [[1]] * 3
 
 
+@pytest.mark.parametrize("frequency", [0, 0.25])
+@pytest.mark.parametrize(
+    ("vocabulary", "width"),
+    [(50, 400), (128_512, 16), (128_512, 9000), (3_200_000, 300)],  # the last outgrows a block
+)
+def test_ids_beyond_a_length_do_not_count(device, vocabulary, width, frequency):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((4, vocabulary), np.float32)
+    ids = rng.integers(vocabulary, size=(2, 4, width), dtype=np.int32)
+    ids[:, 0] %= min(vocabulary, 7000)  # crowded into one block's part
+    ids[:, 1, ::2] = ids[0, 1, 1]
+    lengths = np.int32([[width + 5, width - 3, -1, 0], [width, 5, 3, 0]])
+    settings = {"repetition": 1.5, "frequency": frequency, "presence": 0.5}
+    arrays = {
+        "output_lengths": device.array(lengths[0]),
+        "prompt_lengths": device.array(lengths[1]),
+    }
+    found = device.numpy(
+        apply_penalties(device.array(rows), *device.array(ids), **arrays, **settings)
+    )
+    for at, row in enumerate(rows):
+        lists = [ids[kind, at, : max(lengths[kind, at], 0)] for kind in (0, 1)]
+        assert_allclose(found[at], penalized(row, *lists, [], [], **settings), 1e-6, 1e-6)
+
+
+def test_repeated_biases_add_up_whatever_their_size(device):
+    lists = [
+        [INF, 1],
+        [INF, -INF],
+        [-INF, -INF],
+        [np.nan, 1],
+        [1e30, 3e30],
+        [1e-30, 2e-30],
+        [3, -3],
+    ]
+    ids = [[token for token, some in enumerate(lists) for _ in some] + [7] * 3000]
+    values = [[value for some in lists for value in some] + [0.25] * 3000]
+    found = apply_penalties(
+        device.xp.zeros((1, 8), np.float32), None, bias_ids=ids, bias_values=values
+    )
+    assert_allclose(device.numpy(found), [[INF, np.nan, -INF, np.nan, 4e30, 3e-30, 0, 750]], 1e-6)
+
+
 def test_an_out_that_overlaps_the_logits(device):
     whole = device.xp.arange(5, dtype=np.float32)
     apply_penalties(whole[:4], [1], presence=10, out=whole[1:])
@@ -79,8 +111,11 @@ def test_an_out_that_overlaps_the_logits(device):
     [
         (ValueError, "repetition", {"repetition": 0}),
         (ValueError, "frequency", {"frequency": INF}),
-        (ValueError, "presence", {"presence": [1.0]}),
+        (ValueError, "presence", {"presence": [1.0] * 3}),
         (ValueError, "prompt_ids", {"prompt_ids": [0, 1]}),
+        (ValueError, "prompt_ids", {"prompt_lengths": 1}),
+        (ValueError, "output_lengths", {"output_lengths": -1}),
+        (TypeError, "output_lengths", {"output_lengths": [0.5, 1]}),
         (TypeError, "prompt_ids", {"prompt_ids": [[0.5], [1.5]]}),
         (ValueError, "bias_values", {"bias_ids": [[0], [0]]}),
         (ValueError, "bias_values", {"bias_ids": [[0], [0]], "bias_values": [[1, 1], [1, 1]]}),

@@ -1,4 +1,4 @@
-"""Every sampling function replays in a graph, and needs no memory beyond its results."""
+"""Every sampling function replays in a graph, and needs little memory beyond its results."""
 
 import tracemalloc
 
@@ -20,6 +20,16 @@ CALLS = {
     ),
     "speculative": lambda rows, steps, shares: sampling.chain_speculative_sampling(
         rows[:16, None], steps[:16, None], rows[16:48].reshape(16, 2, -1), seed=steps[:16]
+    ),
+    "step": lambda rows, steps, shares: sampling.sample_with_log_probs(
+        rows[:, :-7],
+        3,
+        top_k=steps,
+        penalties=sampling.Penalties(steps[:, None], presence=shares),
+        seed=steps,
+    ),
+    "drafts": lambda rows, steps, shares: sampling.verify_drafts(
+        rows[:32].reshape(16, 2, -1), steps[:16, None], rows[32:48, None], seed=steps[:16]
     ),
     "softmax": lambda rows, steps, shares: sampling.softmax(rows, shares),
     "mask": lambda rows, steps, shares: sampling.top_k_mask_logits(rows, steps),
@@ -79,14 +89,15 @@ def test_capture_refuses_what_would_freeze_or_wait(cuda, keywords):
 @pytest.mark.parametrize("name", CALLS)
 def test_scratch_is_under_a_tenth_of_the_input(device, name, monkeypatch):
     arguments = inputs(device, 0)
-    results_of(name, arguments)  # compiles
+    for _ in range(3):  # which compiles, and makes a plan
+        results_of(name, arguments)
     if device.name == "cpu":
         tracemalloc.start()
         results = results_of(name, arguments)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     else:
-        monkeypatch.setattr("numbakern.runtime.host.context.Context.scratch", None)
+        monkeypatch.setattr("numbakern.runtime.host.cuda.scratch.STREAM_BYTES", 0)
         pool = device.xp.cuda.MemoryPool()
         with device.xp.cuda.using_allocator(pool.malloc):
             results = results_of(name, arguments)

@@ -235,6 +235,8 @@ def test_shapes_strides_and_out(device):
         (ValueError, "seed", [1, 2, 3]),
         (TypeError, "offset", None),
         (ValueError, "bitmask", [[1]]),
+        (ValueError, "softcap", -1),
+        (TypeError, "penalties", {"presence": 1}),
         (ValueError, "indices", [[0], [0, 1]]),
     ],
 )
@@ -256,7 +258,7 @@ def test_bad_arrays_are_named(device):
             nk.sample(xp.zeros((0, vocabulary), np.float32))
     with pytest.raises(ValueError, match="2-D with indices"):
         nk.sample(xp.zeros(4, np.float32), indices=[0])
-    with pytest.raises(TypeError, match="out has dtype int64; expected int32"):
-        nk.sample(xp.zeros((1, 4), np.float32), out=xp.zeros(1, np.int64))
+    with pytest.raises(TypeError, match="out has dtype int16; expected int32 or int64"):
+        nk.sample(xp.zeros((1, 4), np.float32), out=xp.zeros(1, np.int16))
     with pytest.raises(ValueError, match=r"out has shape \(2,\); expected \(1,\)"):
         nk.sample(xp.zeros((1, 4), np.float32), out=xp.zeros(2, np.int32))

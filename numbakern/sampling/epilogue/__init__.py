@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Lanes, f32, i32, i64
+from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64
 from numbakern.sampling.ordering import Budget, cut_above, cut_at, key_of, top_p_budget
 from numbakern.sampling.reduce import BROADCAST, BUCKET_MAXIMA, SKIPPING, SUMS
 from numbakern.sampling.rows import Batch, Row, make_read_token, make_row_at
@@ -21,6 +21,7 @@ from numbakern.sampling.weighting import LOGITS, Weighting, probability_factor
 
 #: The forms in which a token is written.
 AS_VALUE, AS_PROBABILITY, AS_LOG_PROBABILITY = range(3)
+WHOLE_ROWS = -1
 #: An amount this large, which is beyond any count, is as precise as a float32 sum.
 _PRECISE_AMOUNT = 2**27
 
@@ -36,7 +37,7 @@ class Epilogue(NamedTuple):
 
 
 @nl.device_function
-def _epilogue_for(cut: i64, form: i32, row_max: f32, total: f32) -> Epilogue:
+def epilogue_for(cut: i64, form: i32, row_max: f32, total: f32) -> Epilogue:
     if not total > f32(0):  # under any real maximum, `nothing` is written as probability 0
         row_max, total = f32(1), f32(1)
     return Epilogue(cut, i32(form), row_max, f32(1) / total, f32(math.log(total)))
@@ -60,10 +61,11 @@ def make_transform(weighting: Weighting) -> Callable[..., Any]:
 
 
 class ChosenIds(NamedTuple):
-    """ids: [rows, width]. A width of 0 stands for whole rows."""
+    """ids: [rows, width]. log_sums: [rows], if not null."""
 
     ids: nl.Integers
-    width: i64
+    width: i64  # `WHOLE_ROWS` without ids
+    log_sums: Pointer[f32]  # gets the log-sum-exp of each row over its temperature
 
 
 def make_softmax_row(dtype: np.dtype, steps: Steps, threads: nl.ThreadGroup) -> Callable[..., Any]:
@@ -92,10 +94,13 @@ def make_softmax_row(dtype: np.dtype, steps: Steps, threads: nl.ThreadGroup) -> 
             total = total_weight(row, work)
             if row.scale == f32(math.inf):
                 cut, total = draw(row, work, row_max, cut, first_in_row()), f32(1)
-        epilogue = _epilogue_for(cut, form, row_max, total)
-        if chosen.width == 0:
+        epilogue = epilogue_for(cut, form, row_max, total)
+        if chosen.width == WHOLE_ROWS:
             write_row(row, work, epilogue, target, number * row.length)
         elif leads():
+            if nl.address_of(chosen.log_sums) and thread_rank() == 0:
+                scaled_max = row_max * (row.scale * f32(1 / LOG2_E)) if row_max else row_max
+                chosen.log_sums[number] = scaled_max + epilogue.log_sum
             for at in range(
                 number * chosen.width + thread_rank(), (number + 1) * chosen.width, thread_count
             ):
@@ -157,6 +162,6 @@ def make_filter_row(weighting: Weighting, dtype: np.dtype, steps: Steps) -> Call
                     sum_kept(row, work, row_max, cut)
                     total = total_weight(row, work)
         form = AS_PROBABILITY if renormalizes else AS_VALUE
-        write_row(row, work, _epilogue_for(cut, form, row_max, total), target, number * row.length)
+        write_row(row, work, epilogue_for(cut, form, row_max, total), target, number * row.length)
 
     return filter_row

@@ -24,6 +24,7 @@ from numbakern.sampling.reduce.cuda import (
 from numbakern.sampling.rejection import MAX_PROPOSALS
 from numbakern.sampling.rows import TILE, TILE_BITS, Row, tiles_of
 from numbakern.sampling.rows.cuda import (
+    LARGEST_CLUSTER,
     THREADS,
     WARPS,
     Work,
@@ -37,9 +38,8 @@ from numbakern.sampling.rows.cuda import (
 from numbakern.sampling.settings import NO_TOKEN, Draws, uniforms_for
 from numbakern.sampling.weighting import Weighting
 
-_LARGEST_CLUSTER = 16
 _proposals, _warp_totals = nl.shared_array(i64, MAX_PROPOSALS), nl.shared_array(i32, THREADS)
-_block_totals = nl.shared_array(i32, 2 * _LARGEST_CLUSTER * nl.WARP)
+_block_totals = nl.shared_array(i32, 2 * LARGEST_CLUSTER * nl.WARP)
 
 
 @nl.device_function
@@ -48,7 +48,7 @@ def _exchange(row: Row, work: Work, contenders: u32, total: i32) -> i32:
     _warp_totals()[nl.thread_index()] = total
     nl.sync_block()
     inbox = _block_totals() + i32(
-        (work.reductions[0] & 1) * _LARGEST_CLUSTER * nl.WARP + nl.lane_index()
+        (work.reductions[0] & 1) * LARGEST_CLUSTER * nl.WARP + nl.lane_index()
     )
     total = i32(0)
     for warp in nl.unroll(WARPS):
@@ -62,7 +62,7 @@ def _exchange(row: Row, work: Work, contenders: u32, total: i32) -> i32:
         round_of(work), i32(2 * row.splits + nl.popcount(contenders) * nl.cluster_size())
     )
     total = i32(0)
-    for block in nl.unroll(_LARGEST_CLUSTER):
+    for block in nl.unroll(LARGEST_CLUSTER):
         total = i32(total + inbox[block * nl.WARP] * (block < nl.cluster_size()))
     return total
 
@@ -144,7 +144,8 @@ def make_rejection(
         nl.cluster_receive(round_number, i32(2 * count))
         key = _proposals()[min(nl.lane_index(), i32(count - 1))]
         is_accepted = value_of(key) >= floor
-        if budget.wanted or not nl.ballot(is_accepted):
+        is_judged = budget.wanted != 0 or nl.ballot(is_accepted) == 0
+        if is_judged:
             ahead = max(key + 1, cut_at(floor), cut)
             highest = nl.warp_prefix_max(ahead)
             is_contender = (ahead > nl.shuffle_up(highest, 1)) | (nl.lane_index() == 0)
@@ -153,6 +154,7 @@ def make_rejection(
             cut = nl.shuffle(highest, nl.WARP - 1)
         accepted = nl.ballot(is_accepted)
         if accepted:
+            work.reductions[0] += is_judged  # its round is over, though nobody wants the sums
             return nl.shuffle(index_of(key), nl.trailing_zeros(accepted)), cut
         _take_sums(work)
         return i32(NO_TOKEN), cut

@@ -14,7 +14,16 @@ import numpy as np
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import BFLOAT16, FLOAT16
 from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64, u8, u16, u32
-from numbakern.sampling.weighting import Weighting
+from numbakern.sampling.ordering import key_of
+from numbakern.sampling.rows.patches import (
+    PATCH_WORDS,
+    TOKEN,
+    patched,
+    patches_from,
+    patches_in_tile,
+)
+from numbakern.sampling.softcap import softcap
+from numbakern.sampling.weighting import LOGITS, Weighting
 
 MAX_SPLITS = 256
 GROUP, TILE_BITS = 32, 10
@@ -34,26 +43,66 @@ def split_row(vocabulary: int) -> tuple[int, int]:
 
 
 class Batch(NamedTuple):
-    """values: [rows, vocabulary]. allowed: [rows, mask_words], if not null."""
+    """values: [rows, vocabulary], `stride` apart. allowed: [rows, mask_words], if not null."""
 
     values: Pointer[u8]
     allowed: Pointer[u32]
     rows: i64
     mask_words: i64
+    stride: i64
     vocabulary: i32
     length: i32  # the vocabulary, or the mask's width if that is less
     splits: i32
     tiles: i32
 
 
+class Logits(NamedTuple):
+    """values: [rows, vocabulary], `stride` apart. For kernels of any dtype."""
+
+    values: nl.Floats
+    rows: i64
+    stride: i64
+    vocabulary: i64
+
+
 class Row(NamedTuple):
+    """Logits are read through their softcap, patches and mask, in that order.
+
+    A kernel that never sets the first two has no code for them.
+    """
+
     values: Pointer[u8]
-    subtracted: Pointer[u8]  # for a weighting that subtracts, if not null
     allowed: Pointer[u32]  # grammar bits, if not null
     length: i32  # tokens from here on are never read
     splits: i32
     tiles: i32
     scale: f32
+    softcap: f32  # 0 when off
+    patches: Pointer[u32]  # if not null
+
+
+class Kept(NamedTuple):
+    """A distribution over logits: the tokens that `cut` keeps, by weight under `row_max`."""
+
+    cut: i64
+    row_max: f32
+    inverse_sum: f32
+
+
+class ResidualRow(NamedTuple):
+    """A `Row` for a weighting that subtracts: its target probabilities, less the draft's."""
+
+    values: Pointer[u8]
+    allowed: Pointer[u32]
+    length: i32
+    splits: i32
+    tiles: i32
+    scale: f32
+    softcap: f32
+    patches: Pointer[u32]
+    draft: nl.Floats  # float32 or of the target's dtype, if not null
+    of_logits: bool  # whether the values are logits, whose probabilities are `kept`
+    kept: Kept
 
 
 @functools.cache
@@ -64,16 +113,24 @@ def make_row_at(dtype: np.dtype) -> Callable[..., Any]:
     @nl.device_function
     def row_at(batch: Batch, number: i64, scale: f32) -> Row:
         length = batch.length if 0 <= number < batch.rows else i32(0)
-        values = batch.values + number * batch.vocabulary * value_bytes
+        values = batch.values + number * batch.stride * value_bytes
         allowed = batch.allowed + number * batch.mask_words
-        return Row(values, nl.cast(0, u8), allowed, length, batch.splits, batch.tiles, scale)
+        return Row(
+            values, allowed, length, batch.splits, batch.tiles, scale, f32(0), nl.cast(0, u32)
+        )
 
     return row_at
 
 
 @nl.device_function
-def subtract_row(row: Row, subtracted: Pointer[u8]) -> Row:
-    return Row(row.values, subtracted, *row[2:])
+def with_adjustments(row: Row, cap: f32, patches: Pointer[u32]) -> Row:
+    return Row(row.values, row.allowed, row.length, row.splits, row.tiles, row.scale, cap, patches)
+
+
+@nl.device_function
+def is_plain(row: Row) -> bool:
+    """Whether its values are read as they are stored."""
+    return (nl.address_of(row.allowed) | nl.address_of(row.patches) == 0) & (row.softcap == f32(0))
 
 
 @nl.device_function
@@ -103,18 +160,58 @@ def storage(dtype: np.dtype) -> tuple[Any, Callable[..., Any]]:
     return narrow.get(dtype, (u32, nl.word_to_float))
 
 
+def _patched_on_cpu(row: Row, value: f32, index: i32) -> f32:
+    first, words = patches_in_tile(row.patches, row.splits * row.tiles, index >> TILE_BITS)
+    for at in nl.span(0, words, PATCH_WORDS):
+        if first[at + TOKEN] == index:
+            return patched(value, first + at)
+    return value
+
+
+def _patched_on_gpu(row: Row, value: f32, index: i32) -> f32:
+    bits, replacements = patches_from(row.patches, index)
+    return replacements[0] if bits & 1 else value
+
+
+_patched = nl.device_function(_patched_on_cpu, on_gpu=_patched_on_gpu)
+
+
+@nl.device_function
+def adjusted(row: Row, value: f32, index: i32) -> f32:
+    """A stored logit after the row's softcap and patches."""
+    if row.softcap:
+        value = softcap(value, row.softcap)
+    return _patched(row, value, index) if nl.address_of(row.patches) else value
+
+
+def _make_read_residual(dtype: np.dtype) -> Callable[..., Any]:
+    read_target, weight = make_read_token(LOGITS, dtype), LOGITS.weight
+
+    @nl.device_function
+    def read_residual(row: ResidualRow, index: i32) -> f32:
+        if index >= row.length:
+            return f32(0)
+        value, (cut, row_max, inverse_sum) = read_target(row, index), row.kept
+        if row.of_logits:
+            value = weight(value, row_max, row.scale) if key_of(value, index) >= cut else f32(0)
+        drafted = nl.at_least(nl.read_float_or_zero(row.draft, index), f32(0))
+        return nl.at_least(nl.fma(value, inverse_sum, -drafted), f32(0))
+
+    return read_residual
+
+
 @functools.cache
 def make_read_token(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     """Make ``read_token(row, index)``, which gives `nothing` for a token that cannot be drawn."""
-    (stored, widen), nothing, subtracts = storage(dtype), weighting.nothing, weighting.subtracts
+    if weighting.subtracts:
+        return _make_read_residual(dtype)
+    (stored, widen), nothing = storage(dtype), weighting.nothing
 
     @nl.device_function
     def read_token(row: Row, index: i32) -> f32:
         if index >= row.length:
             return f32(nothing)
-        value = widen(nl.cast(row.values, stored)[index])
-        if subtracts and nl.address_of(row.subtracted):
-            value -= nl.at_least(widen(nl.cast(row.subtracted, stored)[index]), f32(0))
+        value = adjusted(row, widen(nl.cast(row.values, stored)[index]), index)
         if (
             nl.address_of(row.allowed)
             and row.allowed[index >> MASK_SHIFT] >> (index & MASK_BITS - 1) & 1 == 0

@@ -23,13 +23,16 @@ from numbakern.sampling.rows import (
     MASK_SHIFT,
     MAX_SPLITS,
     TILE,
+    ResidualRow,
     Row,
-    make_read_token,
+    is_plain,
     split_start,
     storage,
 )
+from numbakern.sampling.rows.patches import PATCH_WORDS, TOKEN, patched, patches_in_tile
+from numbakern.sampling.softcap import softcap_lanes
 from numbakern.sampling.steps import BINS, MAX_CANDIDATES, MAX_GATHERED
-from numbakern.sampling.weighting import Weighting
+from numbakern.sampling.weighting import LOGITS, Weighting
 
 #: A smaller part would not repay waking its thread.
 _FEWEST_SPLITS = 15
@@ -40,6 +43,7 @@ _COUNTER_WORDS = 16
 
 #: A vector is a group, which is also one word of a grammar mask. Each of its lanes is a bucket.
 Values, Indices = nl.Vec(f32, GROUP), nl.Vec(i32, GROUP)
+_Halves, _last_group = nl.Vec(u16, GROUP), nl.local_array(f32, GROUP)
 
 
 class Work(NamedTuple):
@@ -91,37 +95,96 @@ class TileReader(NamedTuple):
     fetch: Callable[..., Any]
 
 
-@functools.cache
-def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> TileReader:
-    (stored, widen), read_token = storage(dtype), make_read_token(weighting, dtype)
-    Stored, nothing, subtracts = nl.Vec(stored, GROUP), weighting.nothing, weighting.subtracts
-    is_float32, cache_lines = dtype.itemsize == 4, GROUP * dtype.itemsize // nl.CACHE_LINE
+@nl.device_function
+def load_group(source: nl.Floats, at: i64, count: i64, padding: f32) -> Any:
+    """The first `count` values, or a whole group."""
+    if count < GROUP:
+        values = _last_group()
+        for lane in nl.span(0, GROUP, 1):
+            values[lane] = nl.read_float(source, at + lane) if lane < count else padding
+        return nl.load(Values, values)
+    if source.code == nl.FLOAT32_CODE:
+        return nl.load(Values, nl.cast(source.data, f32) + at)
+    words = nl.resize(u32, nl.load(_Halves, nl.cast(source.data, u16) + at))
+    if source.code == nl.FLOAT16_CODE:
+        return nl.half_to_float(words)
+    return nl.word_to_float(words << 16)
 
-    @nl.device_function
-    def read_group(first: Pointer[Any], index: i64) -> Any:
-        return widen(nl.resize(u32, nl.load(Stored, nl.cast(first, stored) + index)))
+
+@nl.device_function
+def _adjust_tile(row: Row, work: Work, tile: i64, count: i64) -> None:
+    """It comes after the mask, since a forbidden token stays -inf or turns NaN."""
+    if row.softcap:
+        for at in nl.span(0, count, GROUP):
+            nl.store(work.tile + at, softcap_lanes(nl.load(Values, work.tile + at), row.softcap))
+    if nl.address_of(row.patches):
+        first, words = patches_in_tile(row.patches, row.splits * row.tiles, tile)
+        for at in nl.span(0, words, PATCH_WORDS):
+            value = work.tile + (first[at + TOKEN] & TILE - 1)
+            value[0] = patched(value[0], first + at)
+
+
+def _make_read_stored(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+    (stored, widen), nothing = storage(dtype), weighting.nothing
+    Stored, is_float32 = nl.Vec(stored, GROUP), dtype.itemsize == 4
+    last_group = nl.local_array(stored, GROUP)
+    adjust = _adjust_tile if weighting is LOGITS else nl.device_function(lambda a, b, c, d: None)
 
     @nl.device_function
     def read_whole(row: Row, work: Work, tile: i64) -> tuple[Pointer[f32], i64]:
         start = tile * TILE
         count = max(min(row.length - start, TILE), 0)
-        whole = count & -GROUP
-        is_plain = nl.address_of(row.allowed) | nl.address_of(row.subtracted) == 0
-        if is_float32 and is_plain and whole == count:
+        whole, padded = count & -GROUP, count + GROUP - 1 & -GROUP
+        if is_float32 and is_plain(row) and whole == count:
             return nl.cast(row.values, f32) + start, count
-        for at in nl.span(0, whole, GROUP):
-            values = read_group(row.values, start + at)
-            if subtracts and nl.address_of(row.subtracted):
-                values -= nl.at_least(read_group(row.subtracted, start + at), f32(0))
+        first, last = nl.cast(row.values, stored) + start, last_group()
+        for at in nl.span(whole, padded, 1):
+            last[at - whole] = first[min(at, count - 1)]
+        for at in nl.span(0, padded, GROUP):
+            values = widen(nl.resize(u32, nl.load(Stored, first + at if at < whole else last)))
             if nl.address_of(row.allowed):
                 word = row.allowed[(start + at) >> MASK_SHIFT]
                 bits = nl.splat(Indices, word) >> nl.lane_indices(Indices)
                 values = nl.select(bits & 1 == 1, values, nothing)
             nl.store(work.tile + at, values)
-        padded = count + GROUP - 1 & -GROUP
-        for at in nl.span(whole, padded, 1):
-            work.tile[at] = read_token(row, i32(start + at))
+        for at in nl.span(count, padded, 1):
+            work.tile[at] = nothing
+        adjust(row, work, tile, padded)
         return work.tile, padded
+
+    return read_whole
+
+
+def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
+    read_target, weight = make_tile_reader(LOGITS, dtype).kept, LOGITS.weight
+
+    @nl.device_function
+    def read_whole(row: ResidualRow, work: Work, tile: i64) -> tuple[Pointer[f32], i64]:
+        cut, row_max, inverse_sum = row.kept
+        source, count, lowest = read_target(row, work, tile, cut)
+        if nl.address_of(row.draft.data) == 0:
+            return source, count
+        for at in nl.span(0, count, GROUP):
+            values, index = nl.load(Values, source + at), tile * TILE + at
+            is_kept, residuals = values >= lowest, nl.splat(Values, 0)
+            if nl.lanes_to_bits(is_kept):
+                if row.of_logits:
+                    values = nl.select(is_kept, weight(values, row_max, row.scale), 0)
+                drafted = nl.at_least(load_group(row.draft, index, row.length - index, f32(0)), 0)
+                residuals = nl.fma(values, inverse_sum, 0 - drafted)
+            nl.store(work.tile + at, residuals)
+        return work.tile, count
+
+    return read_whole
+
+
+@functools.cache
+def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> TileReader:
+    stored, nothing = storage(dtype)[0], weighting.nothing
+    cache_lines = GROUP * dtype.itemsize // nl.CACHE_LINE
+    read_whole = (
+        _make_read_residuals(dtype) if weighting.subtracts else _make_read_stored(weighting, dtype)
+    )
 
     @nl.device_function
     def read_kept(row: Row, work: Work, tile: i64, cut: i64) -> tuple[Pointer[f32], i64, f32]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.runtime import lang as nl
+from numbakern.runtime.dtypes import FLOAT32
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u16, u32
 from numbakern.sampling.ordering import index_of, lowest_kept, value_of
 from numbakern.sampling.rows import (
@@ -20,14 +21,18 @@ from numbakern.sampling.rows import (
     MAX_SPLITS,
     TILE,
     TILE_BITS,
+    ResidualRow,
     Row,
     storage,
 )
-from numbakern.sampling.weighting import Weighting
+from numbakern.sampling.rows.patches import overlay, patches_from
+from numbakern.sampling.softcap import softcap
+from numbakern.sampling.weighting import LOGITS, Weighting
 
 #: A block has a thread for each bin of a histogram, and for each four of the top-k candidates.
 THREADS = 256
 WARPS = THREADS // nl.WARP
+LARGEST_CLUSTER = 16
 QUAD = 4
 #: The tokens, and quads, of a tile that one lane holds.
 HELD = TILE // nl.WARP
@@ -156,13 +161,8 @@ def keep_only(values: Pointer[f32], tile: i32, cut: i64, nothing: f32) -> None:
 
 
 @functools.cache
-def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    """Make ``read_tile(row, tile, values)``.
-
-    Forbidden tokens and those past the end are `nothing`. NaN and lower values stay as they are.
-    """
-    stored, widen = storage(dtype)
-    nothing, subtracts, value_bytes = weighting.nothing, weighting.subtracts, dtype.itemsize
+def _make_read_stored(dtype: np.dtype, nothing: float) -> Callable[..., Any]:
+    (stored, widen), value_bytes = storage(dtype), dtype.itemsize
 
     @nl.device_function
     def read_aligned_quad(source: Pointer[Any], values: Pointer[f32]) -> None:
@@ -186,14 +186,64 @@ def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any
                 if held_offset(held) < left:
                     values[held] = widen(source[held_offset(held)])
 
+    return read_stored
+
+
+@nl.device_function
+def _adjust_tile(row: Row, tile: i32, values: Pointer[f32]) -> None:
+    if row.softcap:
+        for held in nl.unroll(HELD):
+            values[held] = softcap(values[held], row.softcap)
+    if nl.address_of(row.patches):
+        for quad in nl.unroll(QUADS):
+            index = i32(lane_start(tile) + quad * nl.WARP * QUAD)
+            bits, replacements = patches_from(row.patches, index)
+            overlay(values + quad * QUAD, QUAD, bits, replacements)
+
+
+def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
+    read_target, weight, nothing = make_tile_reader(LOGITS, dtype), LOGITS.weight, LOGITS.nothing
+    read_alike, read_float32 = _make_read_stored(dtype, 0.0), _make_read_stored(FLOAT32, 0.0)
+    is_float32 = dtype == FLOAT32
+
+    @nl.device_function
+    def read_tile(row: ResidualRow, tile: i32, values: Pointer[f32]) -> None:
+        read_target(row, tile, values)
+        (cut, row_max, inverse_sum), lane_sum = row.kept, f32(1)
+        if row.of_logits:
+            keep_only(values, tile, cut, f32(nothing))
+            lane_sum = f32(0)
+            for held in nl.unroll(HELD):
+                values[held] = weight(values[held], row_max, row.scale)
+                lane_sum += values[held]
+        if nl.address_of(row.draft.data) and lane_sum > f32(0):
+            drafted = held_values()
+            if is_float32 or row.draft.code == nl.FLOAT32_CODE:
+                read_float32(row.draft.data, row.length, tile, drafted)
+            else:
+                read_alike(row.draft.data, row.length, tile, drafted)
+            for held in nl.unroll(HELD):
+                values[held] = nl.fma(
+                    values[held], inverse_sum, -nl.at_least(drafted[held], f32(0))
+                )
+
+    return read_tile
+
+
+@functools.cache
+def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+    """Make ``read_tile(row, tile, values)``.
+
+    Forbidden tokens and those past the end are `nothing`. NaN and lower values stay as they are.
+    """
+    if weighting.subtracts:
+        return _make_read_residuals(dtype)
+    read_stored, nothing = _make_read_stored(dtype, weighting.nothing), weighting.nothing
+
     @nl.device_function
     def read_tile(row: Row, tile: i32, values: Pointer[f32]) -> None:
         read_stored(row.values, row.length, tile, values)
-        if subtracts and nl.address_of(row.subtracted):
-            others = held_values()
-            read_stored(row.subtracted, row.length, tile, others)
-            for held in nl.unroll(HELD):
-                values[held] -= nl.at_least(others[held], f32(0))
+        _adjust_tile(row, tile, values)
         if nl.address_of(row.allowed):
             start = lane_start(tile)
             words = row.allowed + (start >> MASK_SHIFT)

@@ -52,8 +52,8 @@ class Sorting(NamedTuple):
 
 
 @nl.device_function
-def _sorting_over(low: i64, row_max: f32) -> Sorting:
-    top, last_bin = cut_above(row_max) - 1, i64(SORTING_BINS - 1)
+def sorting_between(low: i64, top: i64) -> Sorting:
+    last_bin = i64(SORTING_BINS - 1)
     return Sorting(top, i32(nl.leading_zeros(last_bin) - nl.leading_zeros(top - low | last_bin)))
 
 
@@ -102,6 +102,7 @@ def make_find_candidates(weighting: Weighting, steps: TopKSteps) -> Callable[...
             bound = bound_by_tokens(row, work, row_max, bound, budget, slack)[0]
             is_refined = True
         count = count if count <= MAX_GATHERED else i32(0)  # 0 if the row is being overwritten
-        return sort(row, work, count, _sorting_over(bound, row_max)), min(count, k)
+        sorting = sorting_between(bound, cut_above(row_max) - 1)
+        return sort(row, work, count, sorting), min(count, k)
 
     return find_candidates

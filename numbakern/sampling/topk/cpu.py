@@ -1,5 +1,6 @@
 """Top-k candidates on the CPU. A bucket is one lane of a split's groups."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +30,7 @@ from numbakern.sampling.topk import (
     TopKSteps,
     make_find_candidates,
     pick_of_four,
+    sorting_between,
     sorting_bin,
 )
 from numbakern.sampling.weighting import Weighting
@@ -66,7 +68,11 @@ def _rank(work: Work, keys: Pointer[i64], key: i64, start: i64, end: i64) -> Non
 
 @nl.device_function
 def _sort(row: Row, work: Work, count: i32, sorting: Sorting) -> Pointer[i64]:
-    ends, binned, start = _bin_ends(), _binned_keys(), 0
+    """The bins span only what was gathered: a short row's bound is -inf, far below its values."""
+    ends, binned, start, lowest = _bin_ends(), _binned_keys(), 0, sorting.top
+    for at in nl.span(0, count, 1):
+        lowest = min(lowest, work.gathered[at])
+    sorting = sorting_between(lowest, sorting.top)
     for number in range(SORTING_BINS):
         ends[number] = 0
     for at in nl.span(0, count, 1):
@@ -136,8 +142,9 @@ def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     return make_find_candidates(weighting, steps)
 
 
-def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
-    """Make `draw_candidate` and `candidates_cut`."""
+@functools.cache
+def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any, Any]:
+    """Make `draw_candidate`, `filter_candidates` and `candidates_cut`."""
     weight = weighting.weight
 
     @nl.device_function
@@ -150,6 +157,31 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
         return sum_of(weights, count)
 
     @nl.device_function
+    def keep(
+        row: Row,
+        keys: Pointer[i64],
+        count: i32,
+        floor: f32,
+        top_p: f32,
+        whole: f32,
+        weights: Pointer[f32],
+    ) -> tuple[i64, float]:
+        """Give how many the filters keep, and their weight."""
+        candidates_sum = f32(weigh_candidates(row, keys, count, weights))
+        budget = top_p * (whole if whole else candidates_sum) if top_p < f32(1) else f32(math.inf)
+        kept, total = 0, 0.0
+        while kept < count and value_of(keys[kept]) >= floor and (kept == 0 or total < budget):
+            kept, total = kept + 1, total + weights[kept]
+        return kept, total
+
+    @nl.device_function
+    def filter_candidates(
+        row: Row, keys: Pointer[i64], count: i32, floor: f32, top_p: f32, whole: f32
+    ) -> tuple[i64, f32]:
+        kept, total = keep(row, keys, count, floor, top_p, whole, _candidate_weights())
+        return keys[max(kept - 1, 0)], f32(total)
+
+    @nl.device_function
     def draw_candidate(
         row: Row,
         keys: Pointer[i64],
@@ -160,11 +192,7 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
         uniforms: Uniforms,
     ) -> i32:
         weights = _candidate_weights()
-        candidates_sum = f32(weigh_candidates(row, keys, count, weights))
-        budget = top_p * (whole if whole else candidates_sum) if top_p < f32(1) else f32(math.inf)
-        kept, total = 0, 0.0
-        while kept < count and value_of(keys[kept]) >= floor and (kept == 0 or total < budget):
-            kept, total = kept + 1, total + weights[kept]
+        kept, total = keep(row, keys, count, floor, top_p, whole, weights)
         for rank in range(kept, kept + 3 & -4):
             weights[rank] = f32(0)
         before, first = 0.0, 0
@@ -183,4 +211,4 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
             weigh_candidates(row, keys, count, _candidate_weights())
         )
 
-    return draw_candidate, candidates_cut
+    return draw_candidate, filter_candidates, candidates_cut

@@ -5,6 +5,7 @@ every 1,024, and for a small k merges them all into one. A thread reads half a g
 bucket at a time. Once they are sorted, thread t has candidates ``4 t`` to ``4 t + 3``.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -45,7 +46,9 @@ from numbakern.sampling.rows import (
     storage,
 )
 from numbakern.sampling.rows.cuda import THREADS, WARPS, Work, leads, shared_maxima
+from numbakern.sampling.rows.patches import overlay, patches_from
 from numbakern.sampling.settings import NO_TOKEN
+from numbakern.sampling.softcap import softcap
 from numbakern.sampling.steps import MAX_GATHERED
 from numbakern.sampling.topk import TopKSteps, make_find_candidates, pick_of_four
 from numbakern.sampling.topk.cuda_sort import gathered_indices, make_sort
@@ -172,6 +175,12 @@ def _make_read_half_group(weighting: Weighting, dtype: np.dtype) -> Callable[...
         else:
             for i in nl.unroll(_HALF_GROUP):
                 values[i] = widen(source[i]) if i < left else f32(nothing)
+        if row.softcap:
+            for i in nl.unroll(_HALF_GROUP):
+                values[i] = softcap(values[i], row.softcap)
+        if nl.address_of(row.patches) and left > 0:
+            patched, replacements = patches_from(row.patches, start)
+            overlay(values, _HALF_GROUP, patched, replacements)
         if nl.address_of(row.allowed) and left > 0:
             bits = u32(row.allowed[start >> MASK_SHIFT] >> (start & MASK_BITS - 1))
             for i in nl.unroll(_HALF_GROUP):
@@ -245,8 +254,9 @@ def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     return make_find_candidates(weighting, steps)
 
 
-def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
-    """Make `draw_candidate` and `candidates_cut`."""
+@functools.cache
+def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any, Any]:
+    """Make `draw_candidate`, `filter_candidates` and `candidates_cut`."""
     nothing, weight = weighting.nothing, weighting.weight
 
     @nl.device_function
@@ -261,16 +271,17 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
         return weights[0] + weights[1] + weights[2] + weights[3]
 
     @nl.device_function
-    def draw_candidate(
+    def keep_mine(
         row: Row,
         keys: Pointer[i64],
         count: i32,
         floor: f32,
         top_p: f32,
         whole: f32,
-        uniforms: Uniforms,
-    ) -> i32:
-        values, weights = _four_values(), _four_values()
+        weights: Pointer[f32],
+    ) -> tuple[f32, f32, f32]:
+        """Zero those dropped. Give the weight before this thread's, what it keeps, and all kept."""
+        values = _four_values()
         mine = weigh_mine(row, keys, count, values, weights)
         running, candidates_sum = nl.block_prefix_sum(mine, WARPS)
         budget = nl.multiply_unfused(top_p, whole if whole else candidates_sum)
@@ -284,6 +295,30 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
         total = nl.bits_to_float(
             _block_max_again(nl.float_bits(before + kept if kept else kept), WARPS)
         )
+        return before, kept, total
+
+    @nl.device_function
+    def filter_candidates(
+        row: Row, keys: Pointer[i64], count: i32, floor: f32, top_p: f32, whole: f32
+    ) -> tuple[i64, f32]:
+        weights, last = _four_values(), i32(0)
+        total = keep_mine(row, keys, count, floor, top_p, whole, weights)[2]
+        for i in nl.unroll(4):
+            last = i32(nl.thread_index() * 4 + i) if weights[i] > f32(0) else last
+        return keys[nl.block_max(last, WARPS)], total
+
+    @nl.device_function
+    def draw_candidate(
+        row: Row,
+        keys: Pointer[i64],
+        count: i32,
+        floor: f32,
+        top_p: f32,
+        whole: f32,
+        uniforms: Uniforms,
+    ) -> i32:
+        weights = _four_values()
+        before, kept, total = keep_mine(row, keys, count, floor, top_p, whole, weights)
         rank = nl.thread_index() * 4 + pick_of_four(
             weights[0], weights[1], weights[2], weights[3], uniforms[1]
         )
@@ -302,4 +337,4 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any]:
         nl.cluster_receive(1, 4)
         return _cut_and_sum()[0], nl.cast(_cut_and_sum(), f32)[2]
 
-    return draw_candidate, candidates_cut
+    return draw_candidate, filter_candidates, candidates_cut

@@ -12,7 +12,7 @@ import numpy as np
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.ordering import key_of
-from numbakern.sampling.rows import Row, storage
+from numbakern.sampling.rows import Row, adjusted, storage
 from numbakern.sampling.rows.cuda import THREADS, WARPS, Work, shared_maxima
 from numbakern.sampling.steps import MAX_CANDIDATES, MAX_GATHERED
 from numbakern.sampling.topk import SORTING_BINS, Sorting, sorting_bin
@@ -89,12 +89,13 @@ def make_sort(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
         return nl.cast(row.values, stored)[index], index
 
     @nl.device_function
-    def key_from(bits: Any, index: i32) -> i64:
-        return key_of(nl.at_least(widen(bits), f32(nothing)), index)
+    def key_from(row: Row, bits: Any, index: i32) -> i64:
+        return key_of(nl.at_least(adjusted(row, widen(bits), index), f32(nothing)), index)
 
     @nl.device_function
     def sort_few(row: Row, count: i32) -> None:
-        key = key_from(*load_token(row, nl.thread_index(), count))
+        bits, index = load_token(row, nl.thread_index(), count)
+        key = key_from(row, bits, index)
         nl.sync_block()
         _keys()[nl.thread_index()] = key if nl.thread_index() < count else -1
         nl.sync_block()
@@ -114,7 +115,7 @@ def make_sort(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
         for held in nl.unroll(_HELD_KEYS):
             if held * THREADS + nl.thread_index() >= count:
                 break
-            keys[held] = key_from(bits[held], indices[held])
+            keys[held] = key_from(row, bits[held], indices[held])
             places_in_bins[held] = nl.atomic_add(_bins() + sorting_bin(sorting, keys[held]), 1)
         nl.sync_block()
         _scan_bins()

@@ -1,0 +1,294 @@
+"""Penalties on the GPU. A block owns a *part* of a row's vocabulary, and reads all its ids.
+
+A row has a bounded number of parts, so the work stays linear. A block's table and slots are in
+shared memory where they fit, and otherwise in the row's scratch.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numbakern.runtime import jit
+from numbakern.runtime import lang as nl
+from numbakern.runtime.host.tracing import pure
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32, u64
+from numbakern.sampling.adjustments import UNADJUSTED, Adjustments
+from numbakern.sampling.ordering import FRACTION_BITS
+from numbakern.sampling.penalties import (
+    BIASED,
+    GENERATED,
+    PROMPTED,
+    Histories,
+    History,
+    IdList,
+    history_of,
+    subtracted_for,
+    widest,
+)
+from numbakern.sampling.rows import GROUP, MASK_SHIFT, TILE, Logits, split_row
+from numbakern.sampling.rows.patches import HEADER_WORDS, repeated
+from numbakern.sampling.softcap import softcap, valid_softcap
+
+_THREADS, _BLOCKS, _MOST_PARTS = 512, 2, 16
+_WARPS = _THREADS // nl.WARP
+#: The ids that a thread asks memory for before it waits for any.
+_HELD = 8
+_SHARED_WORDS = 12_000
+_shared_words, _held_tokens = nl.shared_array(u32, _SHARED_WORDS), nl.local_array(i64, _HELD)
+#: A slot is a token and a mark. With biases, it also has their sum, and their largest size.
+_SLOT_WORDS, _BIASED_SLOT_WORDS = 2, 6
+#: A mark holds this flag, and above it how often the token was generated.
+_IN_PROMPT, _ONCE_GENERATED = 1, 2
+#: Biases add up in fixed point, which has no order, with this many bits below the largest's last.
+_GUARD_BITS = 9
+_MAGNITUDE, _INFINITY, _FRACTION, _NO_BIAS = 0x7FFFFFFF, 0x7F800000, 0x007FFFFF, 0xFFFFFFFF
+
+
+class _Parts(NamedTuple):
+    """scratch: [rows, scratch_words], which is a table of `groups`, and then the slots."""
+
+    per_row: i32
+    part_groups: i32
+    groups: i32
+    slot_words: i32
+    scratch: Pointer[u32]
+    scratch_words: i64
+
+
+class _Table(NamedTuple):
+    """For each of a part's groups: its tokens' bits, and the first one's slot."""
+
+    pairs: Pointer[u32]
+    first: i64  # a token
+    tokens: i64
+
+
+class _Slots(NamedTuple):
+    tokens: Pointer[u32]
+    marks: Pointer[u32]
+    sums: Pointer[i64]
+    largest: Pointer[u32]  # a magnitude's bits, inverted
+
+
+def _make_visit(visit: Callable[..., Any]) -> Callable[..., Any]:
+    """Make ``visit_all(ids, table, state)``, which calls ``visit(table, state, token, at)``.
+
+    That gets the part's tokens, counted from its first. This thread's ids below it are counted.
+    """
+
+    @nl.device_function
+    def visit_all(ids: IdList, table: _Table, state: Any) -> i32:
+        tokens, length, below = _held_tokens(), i32(ids.end - ids.start), i32(0)
+        for first in nl.span(nl.thread_index(), length, _HELD * _THREADS):
+            wide = nl.cast(ids.entries.data, i64) + (ids.start + first)
+            narrow, left = nl.cast(ids.entries.data, i32) + (ids.start + first), length - first
+            if ids.entries.wide:
+                for held in nl.unroll(_HELD):
+                    tokens[held] = wide[held * _THREADS] if held * _THREADS < left else -1
+            else:
+                for held in nl.unroll(_HELD):
+                    tokens[held] = narrow[held * _THREADS] if held * _THREADS < left else i32(-1)
+            for held in nl.unroll(_HELD):
+                below = i32(below + (u64(tokens[held]) < u64(table.first)))
+                if u64(tokens[held] - table.first) < u64(table.tokens):
+                    at = ids.start + first + held * _THREADS
+                    visit(table, state, i32(tokens[held] - table.first), at)
+        return below
+
+    return visit_all
+
+
+@nl.device_function
+def _set_bit(table: _Table, unused: i64, token: i32, at: i64) -> None:
+    nl.atomic_or(table.pairs + 2 * (token >> MASK_SHIFT), 1 << (token & GROUP - 1))
+
+
+@nl.device_function
+def _slot_of(table: _Table, token: i32) -> i32:
+    bits, first = nl.load_2_words(table.pairs + 2 * (token >> MASK_SHIFT))
+    return i32(first + nl.popcount(u32(bits & (1 << (token & GROUP - 1)) - 1)))
+
+
+@nl.device_function
+def _mark(table: _Table, state: tuple[_Slots, Pointer[f32], i32], token: i32, at: i64) -> None:
+    (slots, biases, kind), slot = state, _slot_of(table, token)
+    slots.tokens[slot] = token
+    if kind == GENERATED:
+        nl.atomic_add(slots.marks + slot, _ONCE_GENERATED)
+    elif kind == PROMPTED:
+        nl.atomic_or(slots.marks + slot, _IN_PROMPT)
+    else:
+        nl.atomic_unsigned_min(slots.largest + slot, ~(nl.float_bits(biases[at]) & _MAGNITUDE))
+
+
+@nl.device_function
+def _exponent(magnitude: i32) -> i32:
+    return max(i32(magnitude >> FRACTION_BITS), i32(1))
+
+
+@nl.device_function
+def _add_bias(table: _Table, state: tuple[_Slots, Pointer[f32]], token: i32, at: i64) -> None:
+    """Beside an infinity, only the infinities are counted: each sign in one half of the sum."""
+    (slots, biases), slot = state, _slot_of(table, token)
+    bits, largest = nl.float_bits(biases[at]), i32(~slots.largest[slot])
+    magnitude = i32(bits & _MAGNITUDE)
+    if largest >= _INFINITY:
+        amount = i64(magnitude == _INFINITY) << (32 if bits < 0 else 0)
+    else:
+        whole = magnitude & _FRACTION | i64(magnitude > _FRACTION) << FRACTION_BITS
+        amount = whole << _GUARD_BITS >> min(_exponent(largest) - _exponent(magnitude), 63)
+        amount = -amount if bits < 0 else amount
+    nl.atomic_add(slots.sums + slot, amount)
+
+
+@nl.device_function
+def _bias_in(slots: _Slots, slot: i32) -> f32:
+    total, largest = slots.sums[slot], i32(~slots.largest[slot])
+    if largest > _INFINITY:
+        return f32(math.nan)
+    if largest == _INFINITY:
+        return (f32(math.inf) if u32(total) else f32(0)) - (
+            f32(math.inf) if total >> 32 else f32(0)
+        )
+    unit = nl.bits_to_float(_exponent(largest) << FRACTION_BITS)
+    return nl.multiply_unfused(f32(total) * f32(2.0 ** -(FRACTION_BITS + _GUARD_BITS)), unit)
+
+
+_set_bits, _mark_all, _add_biases = (
+    _make_visit(_set_bit),
+    _make_visit(_mark),
+    _make_visit(_add_bias),
+)
+
+
+@nl.device_function
+def _assign_slots(table: _Table, groups: i32, history: History) -> tuple[i32, i32]:
+    """Give their number, and a number that the earlier parts' slots do not exceed."""
+    for group in nl.span(nl.thread_index(), groups, _THREADS):
+        table.pairs[2 * group] = 0
+    nl.sync_block()
+    below = i64(0)
+    for kind in nl.span(0, 3, 1):
+        below += _set_bits(history.lists[kind], table, 0)
+    earlier, count = i32(min(nl.block_integer_sum(i32(below), _WARPS), table.first)), i32(0)
+    for first in nl.span(0, groups, _THREADS):
+        group = i32(first + nl.thread_index())
+        mine = i32(nl.popcount(table.pairs[2 * group])) if group < groups else i32(0)
+        running, added = nl.block_prefix_count(mine, _WARPS)
+        if group < groups:
+            table.pairs[2 * group + 1] = count + running - mine
+        count = i32(count + added)
+        nl.sync_block()
+    return count, earlier
+
+
+@nl.device_function
+def _fill_slots(
+    table: _Table, history: History, biases: Pointer[f32], slots: _Slots, count: i32
+) -> bool:
+    """Tell whether they have biases."""
+    biased = history.lists[BIASED]
+    has_biases = biased.end > biased.start
+    for slot in nl.span(nl.thread_index(), count, _THREADS):
+        slots.tokens[slot], slots.marks[slot] = 0, 0
+        if has_biases:
+            slots.sums[slot], slots.largest[slot] = 0, _NO_BIAS
+    nl.sync_block()
+    for kind in nl.span(0, 3, 1):
+        _mark_all(history.lists[kind], table, (slots, biases, kind))
+    nl.sync_block()
+    if has_biases:
+        _add_biases(biased, table, (slots, biases))
+        nl.sync_block()
+    return has_biases
+
+
+@jit.cuda_kernel(_THREADS, _BLOCKS)
+def penalties_kernel(
+    logits: Logits, histories: Histories, parts: _Parts, target: Adjustments
+) -> None:
+    """Bias and penalize logits[rows, vocabulary]: into `target`'s patches, or else in place."""
+    nl.wait_for_inputs()
+    number = i64(u32(nl.block_index()) // u32(parts.per_row))
+    first_group = i32((nl.block_index() - number * parts.per_row) * parts.part_groups)
+    history, patches = history_of(histories, number), target.patches + number * target.patch_words
+    if nl.address_of(patches) and first_group + nl.thread_index() == 0:
+        patches[0] = history.length != 0
+    if history.length == 0:
+        return
+
+    groups, first = min(parts.part_groups, i32(parts.groups - first_group)), first_group * GROUP
+    scratch, pairs, used = parts.scratch + number * parts.scratch_words, _shared_words(), 2 * groups
+    if used > _SHARED_WORDS:
+        pairs, used = scratch + 2 * first_group, 0
+    table = _Table(pairs, first, max(min(groups * GROUP, logits.vocabulary - first), 0))
+    count, earlier = _assign_slots(table, groups, history)
+    words = _shared_words() + used
+    if used + count * parts.slot_words > _SHARED_WORDS:
+        words = scratch + (2 * parts.groups + earlier * parts.slot_words)
+    slots = _Slots(words, words + count, nl.cast(words + 2 * count, i64), words + 4 * count)
+    has_biases = _fill_slots(table, history, histories.biases, slots, count)
+
+    values_start = HEADER_WORDS + 2 * parts.groups + earlier
+    if nl.address_of(patches):
+        for group in nl.span(nl.thread_index(), groups, _THREADS):
+            pair = patches + (HEADER_WORDS + 2 * (first_group + group))
+            pair[0], pair[1] = pairs[2 * group], values_start + pairs[2 * group + 1]
+    cap = valid_softcap(nl.read_setting(target.softcap, number))
+    for slot in nl.span(nl.thread_index(), count, _THREADS):
+        at, mark = number * logits.stride + first + slots.tokens[slot], slots.marks[slot]
+        value = nl.read_float(logits.values, at)
+        value = softcap(value, cap) if cap else value
+        value += _bias_in(slots, slot) if has_biases else f32(0)
+        if mark:
+            value = repeated(value, history.repetition)
+            value -= subtracted_for(history, i64(mark // _ONCE_GENERATED))
+        if nl.address_of(patches):
+            nl.cast(patches, f32)[values_start + slot] = value
+        else:
+            nl.write_float(logits.values, at, value)
+
+
+@pure
+@functools.lru_cache(maxsize=1024)
+def _groups_in_part(multiprocessors: int, rows: int, groups: int, ids: int, slot_words: int) -> int:
+    """So few that spread-out ids fit shared memory, and that a few long rows occupy the GPU."""
+    words = 2 * groups + min(ids, groups * GROUP) * slot_words
+    to_fit = nl.ceil_div(words + words // 8, _SHARED_WORDS)
+    to_occupy = min(_BLOCKS * multiprocessors // rows, nl.ceil_div(groups + ids, _THREADS))
+    return nl.ceil_div(groups, min(max(to_fit, to_occupy), _MOST_PARTS, (2**31 - 1) // rows))
+
+
+def _parts_for(context: Any, logits: Logits, histories: Histories) -> tuple[_Parts, int]:
+    """All but the scratch's address, and the most slots that a row has."""
+    groups, ids = math.prod(split_row(logits.vocabulary)) * TILE // GROUP, widest(histories)
+    slot_words = _BIASED_SLOT_WORDS if histories.biased.width else _SLOT_WORDS
+    each = _groups_in_part(context.gpu.multiprocessors, logits.rows, groups, ids, slot_words)
+    slots, scratch_words = min(ids, logits.vocabulary), 0
+    if 2 * each + min(slots, each * GROUP) * slot_words > _SHARED_WORDS:
+        scratch_words = 2 * groups + slots * slot_words
+    parts = _Parts(nl.ceil_div(groups, each), each, groups, slot_words, nl.ABSENT, scratch_words)
+    return parts, slots
+
+
+def penalize(context: Any, logits: Logits, histories: Histories) -> None:
+    parts = _parts_for(context, logits, histories)[0]
+    if parts.scratch_words:
+        parts = parts._replace(scratch=context.scratch(logits.rows * parts.scratch_words * 4)[0])
+    blocks = logits.rows * parts.per_row
+    context.launch(penalties_kernel, blocks, logits, histories, parts, UNADJUSTED)
+
+
+def with_patches(
+    context: Any, logits: Logits, histories: Histories, adjustments: Adjustments
+) -> Adjustments:
+    parts, slots = _parts_for(context, logits, histories)
+    words = HEADER_WORDS + 2 * parts.groups + (slots + 1 & -2)  # pairs are read at once
+    patches, scratch = context.scratch(
+        logits.rows * words * 4, logits.rows * parts.scratch_words * 4
+    )
+    adjustments = adjustments._replace(patches=patches, patch_words=words)
+    arguments = logits, histories, parts._replace(scratch=scratch), adjustments
+    context.launch(penalties_kernel, logits.rows * parts.per_row, *arguments)
+    return adjustments
