@@ -6,6 +6,7 @@
 | `layers`, `experts`, `merging` | Putting those into a transformers model |
 | `quantizing`, `pretrained` | `quantize_model`, and saving and loading its result |
 | `gguf_model`, `gguf_config` | `load_gguf_model` |
+| `embedding_bags` | TorchRec's `EmbeddingBagCollection` |
 
 The functions of `numbakern` itself need none of this to take tensors, compile or pass gradients.
 """
@@ -14,6 +15,7 @@ import contextlib
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from numbakern.torch.embedding_bags import EmbeddingBagCollection
 from numbakern.torch.modules import QuantizedEmbedding, QuantizedLinear
 
 if TYPE_CHECKING:
@@ -24,7 +26,13 @@ if TYPE_CHECKING:
 with contextlib.suppress(ImportError):
     importlib.import_module("numbakern.torch.pretrained")
 
-__all__ = ["QuantizedEmbedding", "QuantizedLinear", "load_gguf_model", "quantize_model"]
+__all__ = [
+    "EmbeddingBagCollection",
+    "QuantizedEmbedding",
+    "QuantizedLinear",
+    "load_gguf_model",
+    "quantize_model",
+]
 _NEED_TRANSFORMERS = {"load_gguf_model": "gguf_model", "quantize_model": "quantizing"}
 
 
