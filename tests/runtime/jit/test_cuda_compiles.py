@@ -9,6 +9,7 @@ import pytest
 from numbakern.inventory import every_kernel
 from numbakern.linear.formats.ggml import FORMATS
 from numbakern.runtime import jit
+from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.jit.cuda import to_cubin
 from tests.runtime.subprocesses import run_code
 
@@ -17,8 +18,8 @@ pytestmark = pytest.mark.compiles_cuda
 KERNELS = every_kernel(jit.CudaKernel)
 #: From capability 10.0 on, NVVM is a newer compiler.
 CAPABILITIES = [(7, 5), (8, 9), (9, 0), (12, 0)]
-#: A format of each kind: K-quant, small blocks, grid, and floats.
-FULLY_COMPILED = {"q4_k", "q5_0", "iq3_s", "f16", "f8_e4m3"}
+#: A weight type of each kind, and a dtype of logits.
+FULLY_COMPILED = {"q4_k", "q5_0", "iq3_s", "f16", "f8_e4m3", "bfloat16"}
 
 
 def test_every_family_has_kernels():
@@ -27,11 +28,12 @@ def test_every_family_has_kernels():
 
 
 def kernels_and_capabilities():
-    """Formats share their main loops, so most formats' kernels take the capabilities in turns."""
+    """Types share all but their loads, so most types' kernels take the capabilities in turns."""
+    types = [*(format_.name for format_ in FORMATS), *map(str, KERNEL_FLOATS)]
     turns = {
-        format_.name: itertools.cycle(CAPABILITIES[at % 4 :] + CAPABILITIES[: at % 4])
-        for at, format_ in enumerate(FORMATS)
-        if format_.name not in FULLY_COMPILED and not os.environ.get("COMPILE_EVERYTHING")
+        name: itertools.cycle(CAPABILITIES[at % 4 :] + CAPABILITIES[: at % 4])
+        for at, name in enumerate(types)
+        if name not in FULLY_COMPILED and not os.environ.get("COMPILE_EVERYTHING")
     }
     for name in sorted(KERNELS):
         in_turn = [next(turns[word]) for word in name.split("-") if word in turns]
