@@ -10,7 +10,7 @@ import numpy as np
 from numbakern.cache import metadata
 from numbakern.cache.backends import BACKENDS
 from numbakern.cache.misses import Scratch, scratch_bytes
-from numbakern.cache.requests import LookupArgs, Request
+from numbakern.cache.requests import SPARE_ADDRESSES, LookupArgs, Request
 from numbakern.cache.storage import Storage
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import INT64, INTEGERS
@@ -38,7 +38,7 @@ def begin(
         storage.counters.nbytes if storage.reads_disk else 0,
         spare_bytes,
         INT64.itemsize * offsets.size,
-        INT64.itemsize * count,
+        INT64.itemsize * (count + SPARE_ADDRESSES),
         scratch_bytes(capacity),
     )
     sizes = count, features.shape[0], batch

@@ -17,6 +17,8 @@ FIRST_KEY, ROWS, ADDRESS, STRIDE, ROW_BYTES, DIM, ROW_TYPE, COLUMN = range(8)
 REMAPPING, IS_REMAPPING_WIDE = range(8, 10)
 #: Where the host finds a cached table's rows, if they are memory-mapped, or else zeros.
 MAPPED_ADDRESS, MAPPED_STRIDE, MAPPED_BYTES, FIELDS = range(10, 14)
+#: `Request.addresses` is followed by room for this many, which the CPU may read to prefetch.
+SPARE_ADDRESSES = 64
 
 
 class Request(NamedTuple):

@@ -37,12 +37,15 @@ def test_a_bad_request_raises_and_changes_nothing(device, indices, offsets, erro
     assert cache.lookup([0], [0, 1]).tolist() == [[1] * 4] and cache.stats().misses == 1
 
 
-def test_skipping_repairs_a_request_and_counts_its_faults(device):
-    cache = tens(device, dim=1, on_bad_input="skip")
+@pytest.mark.parametrize("placement", ["cache", "device"])
+def test_skipping_repairs_a_request_and_counts_its_faults(device, placement):
+    cache = tens(device, dim=1, on_bad_input="skip", placement=placement)
     assert cache.lookup([0, 1, 2], [0, 2, 1, 2]).tolist() == [[11], [0], [100]]
     assert cache.stats().bad_inputs == 2
     assert cache.lookup([3, 1, -7], [0, 3]).tolist() == [[10]]
     assert cache.stats().bad_inputs == 4
+    assert cache.lookup([9, 1, 2], [1, 3], mode="none").tolist() == [[0], [10], [100]]
+    assert cache.stats().bad_inputs == 5
 
 
 @given(seed=st.integers(0, 1000), bags=st.sampled_from([2, 10, 3000, 17_000]))

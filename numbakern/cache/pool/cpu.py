@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbakern.cache import requests
-from numbakern.cache.pool import Pooling, describe_bag
+from numbakern.cache.pool import UNPOOLED, Pooling, describe_bag
+from numbakern.cache.probe.cpu import probe_resident_rows
 from numbakern.cache.requests import LookupArgs, Request
 from numbakern.cache.row_types import (
     BITS,
@@ -19,6 +20,9 @@ from numbakern.cache.row_types import (
     INT4,
     INT8,
     INT8_F32,
+    NAMES,
+    ROW_ALIGNMENT,
+    SCALE_AND_BIAS_BYTES,
 )
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
@@ -27,21 +31,25 @@ from numbakern.runtime.lang import Pointer, f32, i8, i64, u8, u16, u32
 
 #: Columns that are summed in one go. Wider rows take several.
 _TILE_COLUMNS = 1024
-#: How many rows ahead to prefetch into L1, a line at a time between the additions.
-_ROWS_AHEAD = 8
-#: How far ahead to ask L2 for a tile's rows all at once. Each is on another page, and only
-#: prefetches that stand close together have their addresses translated in parallel.
-_PAGES_AHEAD = 64
+#: Rows are asked for twice: into L2 from far ahead, and into L1 from near. With AVX-512, a tile's
+#: far rows are asked for at once, since those processors translate addresses in parallel only for
+#: prefetches that stand close together. On the others, such a burst stalls the additions.
+_IN_BURSTS = nl.VNNI
+#: Those distances in rows, and the rows that are added while sums stay in registers.
+_FAR_ROWS, _NEAR_ROWS, _TILE_ROWS = (64, 8, 32) if _IN_BURSTS else (24, 3, 128)
+#: Outside bursts, memory delivers a row sooner if every other line is asked for only from here.
+_STAGGERED_ROWS = 16
 #: Of a longer row, only this much is asked for then.
 _EARLY_BYTES = 1024
 #: With short bags, writing the result is the larger part.
 _BAGS_AHEAD = 4
 #: About how many rows a task adds up.
 _TASK_ROWS = 2048
-#: Rows are added a tile of this many at a time, to sums that stay in registers meanwhile.
-_TILE_ROWS = 32
-#: The vectors of sums in registers.
-_REGISTERS = 8
+#: The vectors of sums that one pass over a tile's rows holds: as many as are left of these.
+_PASS_VECTORS = (128 // nl.LANES, 64 // nl.LANES, 1)
+_MOST_VECTORS, _PASSES = _PASS_VECTORS[0], len(_PASS_VECTORS)
+#: Those that stay in registers. Left to choose, the compiler moves them all for every row.
+_REGISTERS = min(_MOST_VECTORS, 12)
 #: A row takes this long, and a nanosecond more for so many columns.
 _ROW_NANOSECONDS, _COLUMNS_PER_NANOSECOND = 10, 8
 _BITS = tuple(BITS.values())
@@ -49,8 +57,7 @@ _sums, _held_sums = nl.local_array(f32, _TILE_COLUMNS), nl.local_array(nl.FloatV
 
 
 class _Tile(NamedTuple):
-    addresses: Pointer[i64]
-    later_addresses: Pointer[i64]
+    addresses: Pointer[i64]  # prefetches read up to `SPARE_ADDRESSES` past its size
     weights: Pointer[f32]  # or null
     size: i64
     dim: i64
@@ -105,57 +112,82 @@ def _header_bytes(row_type: int) -> int:
     return HEADER_BYTES if row_type in (INT8, INT4, INT2) else 0
 
 
+@nl.device_function
+def _sum_at(held: Pointer[Any], sums: Pointer[f32], i: i64) -> Any:
+    return held[i] if i < _REGISTERS else nl.load(nl.FloatVec, sums + i * nl.LANES)
+
+
+@nl.device_function
+def _keep_sum(held: Pointer[Any], sums: Pointer[f32], i: i64, total: Any) -> None:
+    if i < _REGISTERS:
+        held[i] = total
+    else:
+        nl.store(sums + i * nl.LANES, total)
+
+
 def _make_add_tile(row_type: int) -> Callable[..., Any]:
     """Make ``add_tile(tile, sums, start, width)``, for `width` columns from `start`."""
     bits, header_bytes = _BITS[row_type], _header_bytes(row_type)
     scale_and_bias, vector, scalar = _make_decoder(row_type)
-    has_bias = row_type not in (FP32, FP16, FP8)
+    extra_bytes = SCALE_AND_BIAS_BYTES.get(NAMES[row_type], 0)
 
     @nl.device_function
-    def factors(tile: _Tile, number: i64) -> tuple[f32, f32]:
-        scale, bias = scale_and_bias(nl.cast(tile.addresses[number], u8), tile.dim)
+    def factors(tile: _Tile, number: i64, address: i64) -> tuple[f32, f32]:
+        scale, bias = scale_and_bias(nl.cast(address, u8), tile.dim)
         if not nl.address_of(tile.weights):
             return scale, bias
         weight = tile.weights[number]
-        return scale * weight, bias * weight if has_bias else bias
+        return scale * weight, bias * weight if extra_bytes else bias
+
+    @nl.device_function
+    def prefetch_later(addresses: Pointer[i64], column: i64, vectors: i64) -> None:
+        """The same columns of later rows, which are taken to start at a multiple of 16."""
+        first, size = column * bits >> 3, extra_bytes + (vectors * nl.LANES * bits >> 3)
+        near = addresses[_NEAR_ROWS] + first
+        for line in nl.unroll(_MOST_VECTORS * nl.LANES * bits // 8 // nl.CACHE_LINE + 2):
+            if (line - 1) * nl.CACHE_LINE < size - ROW_ALIGNMENT:
+                at = max(size - 1 - line * nl.CACHE_LINE, 0)
+                nl.prefetch(nl.cast(near, u8) + at)
+                if not _IN_BURSTS:
+                    far = addresses[_FAR_ROWS if line & 1 else _STAGGERED_ROWS] + first
+                    nl.prefetch_far(nl.cast(far, u8) + at)
 
     @nl.device_function
     def add_vectors(tile: _Tile, sums: Pointer[f32], column: i64, vectors: i64) -> None:
-        # `column` is whole vectors already. Masking it shows that to the compiler.
-        held, biases, column = _held_sums(), f32(0), column & -nl.LANES
-        last_byte = header_bytes + ((column + vectors * nl.LANES) * bits >> 3) - 1
+        held, biases, number = _held_sums(), f32(0), 0
         for i in nl.unroll(_REGISTERS):
             if i < vectors:
                 held[i] = nl.load(nl.FloatVec, sums + i * nl.LANES)
-        for number in nl.span(0, tile.size, 1):
-            later = nl.cast(tile.later_addresses[number] + last_byte, u8)
-            for line in nl.unroll(_REGISTERS * nl.LANES * bits // 8 // nl.CACHE_LINE + 1):
-                if line * nl.CACHE_LINE < vectors * nl.LANES * bits // 8:
-                    nl.prefetch(later + -line * nl.CACHE_LINE)
-            if tile.addresses[number]:
-                scale, bias = factors(tile, number)
-                row = nl.cast(tile.addresses[number], u8)
+        while number < tile.size:
+            address = tile.addresses[number]
+            prefetch_later(tile.addresses + number, column, vectors)
+            if address:
+                scale, bias = factors(tile, number, address)
+                row = nl.cast(address + (column * bits >> 3), u8)
                 biases += bias if header_bytes else f32(0)
-                for i in nl.unroll(_REGISTERS):
+                for i in nl.unroll(_MOST_VECTORS):
                     if i < vectors:
+                        total = _sum_at(held, sums, i)
                         if row_type == INT8_F32:  # in torch's order, to round as it does
-                            held[i] += bias
-                        held[i] = nl.fma(vector(row, column + i * nl.LANES), scale, held[i])
-        for i in nl.unroll(_REGISTERS):
+                            total += bias
+                        _keep_sum(held, sums, i, nl.fma(vector(row, i * nl.LANES), scale, total))
+            number += 1
+        for i in nl.unroll(_MOST_VECTORS):
             if i < vectors:
-                nl.store(sums + i * nl.LANES, held[i] + biases)
+                nl.store(sums + i * nl.LANES, _sum_at(held, sums, i) + biases)
 
     @nl.device_function
     def add_tile(tile: _Tile, sums: Pointer[f32], start: i64, width: i64) -> None:
-        wide, whole = width & -(_REGISTERS * nl.LANES), width & -nl.LANES
-        for at in nl.span(0, wide, _REGISTERS * nl.LANES):
-            add_vectors(tile, sums + at, start + at, _REGISTERS)
-        for at in nl.span(wide, whole, nl.LANES):
-            add_vectors(tile, sums + at, start + at, 1)
+        whole = 0
+        for size in nl.unroll(_PASSES):
+            first, whole = whole, width & -(_PASS_VECTORS[size] * nl.LANES)
+            for at in nl.span(first, whole, _PASS_VECTORS[size] * nl.LANES):
+                add_vectors(tile, sums + at, start + at, _PASS_VECTORS[size])
         for number in nl.span(0, tile.size if whole < width else 0, 1):
-            nl.prefetch(nl.cast(tile.later_addresses[number], u8) + ((start + whole) * bits >> 3))
+            later = tile.addresses[number + (_NEAR_ROWS if _IN_BURSTS else _FAR_ROWS)]
+            nl.prefetch(nl.cast(later, u8) + ((start + whole) * bits >> 3))
             if tile.addresses[number]:
-                scale, bias = factors(tile, number)
+                scale, bias = factors(tile, number, tile.addresses[number])
                 for at in nl.span(whole, width, 1):
                     value = scalar(nl.cast(tile.addresses[number], u8), start + at)
                     sums[at] = nl.fma(value, scale, sums[at] + bias)
@@ -169,19 +201,23 @@ _add_fp32, _add_fp16, _add_fp8, _add_int8, _add_int4, _add_int2, _add_int8_f32 =
 
 
 @nl.device_function
+def _prefetch_rows(addresses: Pointer[i64], count: i64, feature: Pointer[i64]) -> None:
+    last_byte = min(feature[requests.ROW_BYTES], _EARLY_BYTES) - 1
+    for number in nl.span(0, count, 1):
+        for at in nl.span(0, last_byte, nl.CACHE_LINE):
+            nl.prefetch_far(nl.cast(addresses[number], u8) + at)
+        nl.prefetch_far(nl.cast(addresses[number], u8) + last_byte)
+
+
+@nl.device_function
 def _tile_at(
     request: Request, pooling: Pooling, first: i64, end: i64, feature: Pointer[i64]
 ) -> _Tile:
-    last_byte = min(feature[requests.ROW_BYTES], _EARLY_BYTES) - 1
     size = min(end - first, _TILE_ROWS)
-    later = request.addresses + min(first + _ROWS_AHEAD, request.positions - size)
-    far = request.addresses + min(first + _PAGES_AHEAD, request.positions - size)
-    for number in nl.span(0, size, 1):
-        for at in nl.span(0, last_byte, nl.CACHE_LINE):
-            nl.prefetch_far(nl.cast(far[number], u8) + at)
-        nl.prefetch_far(nl.cast(far[number], u8) + last_byte)
+    if _IN_BURSTS:
+        _prefetch_rows(request.addresses + (first + _FAR_ROWS), size, feature)
     weights = pooling.weights + first if nl.address_of(pooling.weights) else pooling.weights
-    return _Tile(request.addresses + first, later, weights, size, feature[requests.DIM])
+    return _Tile(request.addresses + first, weights, size, feature[requests.DIM])
 
 
 @nl.device_function
@@ -196,14 +232,21 @@ def _write(pooling: Pooling, start: i64, sums: Pointer[f32], width: i64, factor:
 
 
 @jit.CpuKernel
-def pool_bags(task: i64, request: Request, pooling: Pooling, bags: i64, task_bags: i64) -> None:
+def pool_bags(
+    task: i64, request: Request, pooling: Pooling, bags: i64, task_bags: i64, counters: Pointer[i64]
+) -> None:
     """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
 
     pooling.out: [batch, columns], or [positions, columns] without pooling. A task owns `task_bags`
-    bags, and their parts of the result.
+    bags, and their parts of the result. With a cache's `counters`, it first finds their addresses.
     """
-    sums = _sums()
-    for bag in range(task * task_bags, min((task + 1) * task_bags, bags)):
+    sums, end_bag = _sums(), min((task + 1) * task_bags, bags)
+    feature, first, _, _, _ = describe_bag(request, pooling, task * task_bags)
+    if nl.address_of(counters):
+        end = end_bag if pooling.mode == UNPOOLED else request.starts[end_bag]
+        probe_resident_rows(request, first, end, counters)
+    _prefetch_rows(request.addresses + first, min(request.positions - first, _FAR_ROWS), feature)
+    for bag in range(task * task_bags, end_bag):
         feature, first, end, start, factor = describe_bag(request, pooling, bag)
         row_type = feature[requests.ROW_TYPE]
         for column in nl.span(0, feature[requests.DIM], _TILE_COLUMNS):
@@ -243,4 +286,5 @@ def launch_pool(
         _ROW_NANOSECONDS + widest // _COLUMNS_PER_NANOSECOND
     )
     tasks = nl.ceil_div(bags, task_bags)
-    context.launch(pool_bags, tasks, nanoseconds, request, pooling, bags, task_bags)
+    counters = nl.ABSENT if args.state.sets else args.state.counters
+    context.launch(pool_bags, tasks, nanoseconds, request, pooling, bags, task_bags, counters)

@@ -43,7 +43,8 @@ _one_quad, _partials = nl.local_array(f32, QUAD), nl.shared_array(f32, QUAD * _T
 
 def _make_add_rows(row_type: int) -> Callable[..., Any]:
     quad_words, has_header, read_header, scale_and_bias, load, value = make_decoder(row_type)
-    at_once = _WORDS_IN_FLIGHT // quad_words
+    # The extra work for a row of these would spill registers.
+    at_once = _WORDS_IN_FLIGHT // (2 if row_type in (FP8, INT8_F32) else quad_words)
     some_words = nl.local_array(u32, _WORDS_IN_FLIGHT)
 
     @nl.device_function

@@ -69,6 +69,8 @@ def launch_phases(
 
 def launch_populate(context: CpuContext, args: LookupArgs) -> None:
     state, request, _, scratch, _ = args
+    if not state.sets:
+        return
     admission = _admit, _ADMIT_NANOSECONDS, state, scratch
     launch_phases(
         context, scratch, state.slots, request.addresses, state.uses != nl.ABSENT, admission

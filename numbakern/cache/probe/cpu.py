@@ -1,6 +1,6 @@
 """The probe step on the CPU, which compares all of a set's tags as one vector."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbakern.cache import metadata, requests
 from numbakern.cache.metadata import (
@@ -29,8 +29,9 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, i32, i64, u32, u64
 
-#: For each position, with and without a cache to search.
-_CACHED_NANOSECONDS, _RESIDENT_NANOSECONDS = 10, 1
+#: For each position.
+_CACHED_NANOSECONDS = 10
+_CHECKED_ITEMS = 8 * nl.TASK_ITEMS
 _FEATURE_BYTES = 8 * requests.FIELDS
 _Tags = nl.Vec(u32, WAYS)
 
@@ -82,16 +83,29 @@ def _feature_range(request: Request, first: i64, end: i64) -> tuple[Pointer[i64]
     return feature, min(request.starts[(number + 1) * request.batch], end) if request.batch else end
 
 
+@nl.device_function
+def _count_bad(indices: Pointer[Any], first: i64, end: i64, rows: i64) -> i64:
+    bad = 0
+    for position in range(first, end):
+        bad += u64(indices[position] + 1) > u64(rows)
+    return bad
+
+
 @jit.CpuKernel
 def check_indices(task: i64, state: State, request: Request) -> None:
     """Lower the counter `FIRST_BAD_INDEX` to the first position whose index is out of range.
 
     request.indices: [positions]. A task owns a range of positions.
     """
-    first, end = task * nl.TASK_ITEMS, min((task + 1) * nl.TASK_ITEMS, request.positions)
+    first, end = task * _CHECKED_ITEMS, min((task + 1) * _CHECKED_ITEMS, request.positions)
     while first < end:
         feature, stop = _feature_range(request, first, end)
-        for position in range(first, stop):
+        data, rows = request.indices.data, feature[requests.ROWS]
+        if request.indices.wide:  # these loops are vectorized
+            bad = _count_bad(nl.cast(data, i64), first, stop, rows)
+        else:
+            bad = _count_bad(nl.cast(data, i32), first, stop, rows)
+        for position in range(first, stop if bad else first):
             index = nl.read_integer(request.indices, position)
             if classify(request, feature, position, index)[0] == BAD:
                 nl.atomic_unsigned_min(state.counters + metadata.FIRST_BAD_INDEX, position)
@@ -100,20 +114,42 @@ def check_indices(task: i64, state: State, request: Request) -> None:
 
 
 @nl.device_function
-def _address_resident_rows(request: Request, feature: Pointer[i64], first: i64, end: i64) -> i64:
-    """`classify` in a loop that can be vectorized. Give the number of bad indices."""
-    rows, start, stride, bad = (
-        feature[requests.ROWS],
-        feature[requests.ADDRESS],
-        feature[requests.STRIDE],
-        0,
-    )
-    indices = nl.Integers(request.indices.data, request.indices.wide, i32(1), 0)
-    for position in range(first, end):
-        index = nl.read_integer(indices, position)
-        request.addresses[position] = start + index * stride if u64(index) < u64(rows) else 0
-        bad += u64(index + 1) > u64(rows)
+def _address_rows(
+    indices: Pointer[Any], addresses: Pointer[i64], count: i64, feature: Pointer[i64]
+) -> i64:
+    rows, bad = u64(feature[requests.ROWS]), 0
+    start, stride = feature[requests.ADDRESS], feature[requests.STRIDE]
+    for position in range(count):
+        index = i64(indices[position])
+        addresses[position] = start + index * stride if u64(index) < rows else 0
+        bad += u64(index + 1) > rows
     return bad
+
+
+@nl.device_function
+def _address_resident_rows(request: Request, feature: Pointer[i64], first: i64, end: i64) -> i64:
+    """`classify`, if it can in loops that are vectorized. Give the number of bad indices."""
+    data, addresses, bad = request.indices.data, request.addresses + first, 0
+    if feature[requests.REMAPPING] or not request.batch or first < request.starts[0]:
+        for position in range(first, end):
+            index = nl.read_integer(request.indices, position)
+            kind, _, request.addresses[position] = classify(request, feature, position, index)
+            bad += kind == BAD
+        return bad
+    if request.indices.wide:
+        return _address_rows(nl.cast(data, i64) + first, addresses, end - first, feature)
+    return _address_rows(nl.cast(data, i32) + first, addresses, end - first, feature)
+
+
+@nl.device_function
+def probe_resident_rows(request: Request, first: i64, end: i64, counters: Pointer[i64]) -> None:
+    """`probe_rows`, for a range of positions and a cache that has no sets."""
+    at, bad = first, 0
+    while at < end:
+        feature, stop = _feature_range(request, at, end)
+        at, bad = stop, bad + _address_resident_rows(request, feature, at, stop)
+    if bad:
+        nl.atomic_add(counters + metadata.BAD_INPUTS, bad)
 
 
 @nl.device_function
@@ -164,8 +200,7 @@ def probe_rows(
     misses, candidates, hits, missed, bad = misses_in(scratch), _candidates(), 0, 0, 0
     while first < end:
         feature, stop = _feature_range(request, first, end)
-        is_plain = feature[requests.FIRST_KEY] < 0 and not feature[requests.REMAPPING]
-        if is_plain and request.batch and first >= request.starts[0]:
+        if feature[requests.FIRST_KEY] < 0:
             first, bad = stop, bad + _address_resident_rows(request, feature, first, stop)
             continue
         count = 0
@@ -247,12 +282,14 @@ def launch_begin(context: CpuContext, args: LookupArgs) -> None:
 
 def launch_check(context: CpuContext, args: LookupArgs) -> None:
     positions = args.request.positions
-    tasks = nl.ceil_div(positions, nl.TASK_ITEMS)
+    tasks = nl.ceil_div(positions, _CHECKED_ITEMS)
     context.launch(check_indices, tasks, positions, args.state, args.request)
 
 
 def launch_probe(context: CpuContext, args: LookupArgs) -> None:
+    """Without sets, the pool step finds its own addresses, which keeps them on its core."""
     state, request, _, scratch, updates_stats = args
-    nanoseconds = (_CACHED_NANOSECONDS if state.sets else _RESIDENT_NANOSECONDS) * request.positions
-    tasks = nl.ceil_div(request.positions, nl.TASK_ITEMS)
-    context.launch(probe_rows, tasks, nanoseconds, state, request, scratch, updates_stats)
+    if state.sets:
+        tasks = nl.ceil_div(request.positions, nl.TASK_ITEMS)
+        nanoseconds = _CACHED_NANOSECONDS * request.positions
+        context.launch(probe_rows, tasks, nanoseconds, state, request, scratch, updates_stats)
