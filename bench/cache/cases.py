@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from bench.cache import ops, serving, sharded
+from bench.cache import against_torch, disk, lopsided, ops, serving, sharded
 from bench.cache.trials import Bags, Prepared
 from bench.cache.workload import (
     BATCH,
@@ -72,6 +72,13 @@ def cases(setting: Setting) -> Iterator[Case]:
             )
             title = name + ", varied" * bags.is_varied
             yield _case(title, batch, prepare(workload(kind), bags), recorded_as)
+    workload.cache_clear()
+    batch = (options.batches or [BATCH])[0]
+    for name, own in (lopsided.CASES | ({} if setting.is_gpu else against_torch.CASES)).items():
+        if setting.wants(name, batch):
+            yield _case(name, batch, own(setting))
+    for name, prepared in disk.prepare(setting, batch):
+        yield _case(name, batch, prepared)
     if ids is not None and (not options.cases or "trace" in options.cases):
         work = Workload(setting, 1, int(ids.max()) + 1)
         for policy, share in itertools.product(("lru", "lfu"), TRACE_LOAD_FACTORS):

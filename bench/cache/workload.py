@@ -54,6 +54,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="fbgemm_gpu in an unpacked CUDA wheel (default: the installed one)",
     )
     group.add_argument(
+        "--file-folder",
+        type=Path,
+        metavar="FOLDER",
+        help="on the disk to read tables from (default: the temporary folder)",
+    )
+    group.add_argument(
         "--trace",
         type=Path,
         metavar="FILE",
