@@ -6,6 +6,7 @@ Only this file's pages are ever dropped, and only a child process is limited.
 from __future__ import annotations
 
 import functools
+import itertools
 import mmap
 import multiprocessing
 import os
@@ -27,7 +28,7 @@ from bench.harness.setting import Setting
 
 #: The file has this many copies of a table of `--table-rows`.
 _COPIES = 30
-_REQUEST_ROWS, _BAG_ROWS, _ROUNDS = 1000, 10, 10
+_REQUEST_ROWS, _BAG_ROWS, _ROUNDS, _COLD_REQUESTS = 1000, 10, 10, 50
 _CACHE_BYTES, _ALLOWED_BYTES = 64 << 20, 512 << 20
 #: The child drops the file's pages when it is this near what it is allowed.
 _HEADROOM_BYTES = 32 << 20
@@ -124,16 +125,17 @@ def hits_beside_misses(file: TableFile, details: dict[str, float]) -> dict[str, 
     cache, hot = file.mapped.cache(file.setting.device), file.request()
     for _ in range(WARM_UP):
         cache.lookup(*hot)
+    requests = [file.request() for _ in range(_COLD_REQUESTS)]
     busy: list[float] = []
     idle: list[float] = []
     with ThreadPoolExecutor(1) as other:
-        for _ in range(3 * _ROUNDS):
+        for first in range(0, _COLD_REQUESTS, _ROUNDS):
             file.mapped.drop_pages()
-            cold = other.submit(cache.lookup, *(request := file.request()))
+            cold = other.submit(list, itertools.starmap(cache.lookup, requests[first:][:_ROUNDS]))
             busy.append(file.wall_us(cache.lookup, *hot))
             while not cold.done():
                 busy.append(file.wall_us(cache.lookup, *hot))
-            file.check(cold.result(), request)
+            file.check(cold.result()[0], requests[first])
             idle += [file.wall_us(cache.lookup, *hot) for _ in range(len(busy) - len(idle))]
     details["longest us"] = max(busy)
     tails = (statistics.quantiles(times, n=100, method="inclusive")[-1] for times in (busy, idle))

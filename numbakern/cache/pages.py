@@ -98,6 +98,7 @@ def _touch(start: i64, size: i64) -> None:
     while at < start + size:
         nl.ordered_load(nl.cast(at, u8))
         at = (at & -_PAGE) + _PAGE
+    nl.prefetch_bytes(nl.cast(start, u8), min(size, _PAGE))  # so that it is copied sooner
 
 
 @jit.CpuKernel
@@ -115,7 +116,7 @@ def read_pages(
         end = min(first + (_ASKED_AT_ONCE if is_slow else step), count[0])
         for number in nl.span(first, end if is_slow else first, 1):
             _ask_for(spans[2 * number], spans[2 * number + 1])
-        for number in nl.span(first, end, 1):
+        for number in range(end - 1, first - 1, -1):  # after the last, few are still to come
             _touch(spans[2 * number], spans[2 * number + 1])
         first, step, after = end, 1 if is_slow else min(2 * step, _TOUCHED_AT_ONCE), _now()
         before, is_slow = after, not is_slow and after - before > _DISK_NANOSECONDS

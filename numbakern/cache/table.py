@@ -20,7 +20,7 @@ LARGEST_DIM = 1 << 24
 #: Conversions work on this many values at a time, so that their temporaries stay in the cache.
 _VALUES_AT_ONCE = 1 << 17
 #: The kernel for integer rows has none, and its threads need more to share.
-_VALUES_FOR_THREADS = 1 << 22
+_VALUES_FOR_THREADS = 1 << 24
 _LIMITS = {"fp32": "float32's range", "int8_f32": "float32's range", "fp8": "480 of zero"}
 
 

@@ -133,6 +133,18 @@ def test_values_that_a_type_cannot_hold_are_refused(row_type, value, column):
         nk.EmbeddingTable.from_float(values, row_type)
 
 
+@pytest.mark.parametrize("row_type", reference.ROW_TYPES)
+@pytest.mark.parametrize(("dim", "alignment"), [(1, 8), (5, 16), (33, 16), (16, 256)])
+def test_padding_is_zero_and_changes_no_value(row_type, dim, alignment):
+    values = np.random.default_rng(0).standard_normal((40, dim), np.float32)
+    np.full(40 * 256 + 256, 255, np.uint8)  # which the table's memory is likely to reuse
+    padded, bare = (
+        nk.EmbeddingTable.from_float(values, row_type, row_alignment=size).data
+        for size in (alignment, 1)
+    )
+    np.testing.assert_array_equal(padded, np.pad(bare, ((0, 0), (0, -bare.shape[1] % alignment))))
+
+
 def test_known_fp8_values():
     data = np.frombuffer(bytes.fromhex("38 c0 01 7f"), np.uint8)[None]
     assert nk.EmbeddingTable(data, "fp8", 4).to_float().tolist() == [[1, -2, 2**-9, 480]]

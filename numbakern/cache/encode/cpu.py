@@ -17,15 +17,18 @@ from numbakern.runtime.dtypes import FLOAT32, FLOAT64, INT64
 from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u16, u32
 
-_TASK_VALUES, _VALUES_PER_NANOSECOND = 1 << 15, 2
+_TASK_VALUES, _VALUES_PER_NANOSECOND = 1 << 17, 2
 #: Each step takes this many rows in turn, so that their long chains of arithmetic overlap.
 _TILE_ROWS = 8
+#: How many values ahead to ask L2 for.
+_AHEAD = 2048
 _LANES = 16
-_Floats, _Codes = nl.Vec(f32, _LANES), nl.Vec(i32, _LANES)
-_Pairs, _Quads = nl.Vec(u16, _LANES // 2), nl.Vec(u32, _LANES // 4)
-_ALL_LANES = 2**_LANES - 1
-#: In float32, a value's distance from the bias is off by less than 1e-4 steps.
-_SURELY_NEAREST = 0.4999**2
+_Floats, _Codes, _Bytes = (nl.Vec(dtype, _LANES) for dtype in (f32, i32, u8))
+_Shorts, _Words = nl.Vec(u16, _LANES // 2), nl.Vec(u32, _LANES // 4)
+_Pairs, _Header, _Trailer = nl.Vec(f32, 2 * _TILE_ROWS), nl.Vec(u32, 1), nl.Vec(f32, 2)
+_MAGNITUDE_BITS = 2**31 - 1
+#: More than the three roundings of a value's distance from the bias, in steps, can add up to.
+_RELATIVE_ERROR = 2.0**-22
 _SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 2.0**-149, float(np.finfo(FLOAT32).max)
 #: A half's last place, and a float32's, in a value from 1 to 2.
@@ -49,9 +52,13 @@ class _Tile(NamedTuple):
     highs: Pointer[f64]
     scales: Pointer[f64]
     biases: Pointer[f64]
+    pairs: Pointer[f32]  # [rows, 2] the scale and bias to store
+    headers: Pointer[u32]  # the same as halves
 
 
-_tile = nl.local_struct(_Tile, **dict.fromkeys(_Tile._fields, _TILE_ROWS))
+_tile = nl.local_struct(
+    _Tile, **dict.fromkeys(_Tile._fields, _TILE_ROWS) | {"pairs": 2 * _TILE_ROWS}
+)
 
 
 @nl.device_function
@@ -66,19 +73,18 @@ def _vector_columns(rows: _Rows) -> i64:
 
 @nl.device_function
 def _range_of(rows: _Rows, row: i64) -> tuple[f64, f64]:
-    """A row's least and greatest values. The second is NaN unless all are finite."""
+    """A row's least and greatest values, but for any NaN."""
     lows, highs = nl.splat(_Floats, np.inf), nl.splat(_Floats, -np.inf)
-    zeros, source = nl.splat(_Floats, 0), nl.cast(rows.values, f32) + row * rows.dim
+    source = nl.cast(rows.values, f32) + row * rows.dim
     for column in nl.span(0, _vector_columns(rows), _LANES):
+        nl.prefetch_far(source + (column + _AHEAD))
         values = nl.load(_Floats, source + column)
-        lows, highs = nl.at_most(lows, values), nl.at_least(highs, values)
-        zeros = nl.fma(values, f32(0), zeros)
+        lows, highs = nl.at_most(values, lows), nl.at_least(values, highs)
     low, high = f64(-nl.reduce_max(lows * f32(-1))), f64(nl.reduce_max(highs))
-    zero = f64(nl.reduce_add(zeros))
     for column in nl.span(_vector_columns(rows), rows.dim, 1):
         value = _value(rows, row * rows.dim + column)
-        low, high, zero = min(low, value), max(high, value), zero + value * 0
-    return low, high + zero
+        low, high = value if value < low else low, value if value > high else high
+    return low, high
 
 
 @nl.device_function
@@ -93,6 +99,13 @@ def _unit(value: f64, grain: f64) -> f64:
 
 
 @nl.device_function
+def _nearest(value: f64, grain: f64) -> f64:
+    """Beside this number, a float64's last place is the unit, so the addition does the rounding."""
+    large = _unit(value, grain) * (1.5 * 2**52)
+    return np.copysign(value + large - large, value)
+
+
+@nl.device_function
 def _halves_for(low: f64, high: f64, top: i64) -> tuple[f64, f64]:
     """A scale and bias with which codes 0 to `top` come within half a step of the whole range.
 
@@ -100,9 +113,8 @@ def _halves_for(low: f64, high: f64, top: i64) -> tuple[f64, f64]:
     """
     # On multiples of this, ``code * scale + bias`` is exact in float32, so decoding adds no error.
     grain = max(_power_below(f64(f32(2 * max(-low, high)))) * _FLOAT_EPSILON, _SMALLEST_HALF)
-    bias = np.rint(low / _unit(low, grain)) * _unit(low, grain)
-    step = (high - bias) / top
-    scale = np.rint(step / _unit(step, grain)) * _unit(step, grain)
+    bias = _nearest(low, grain)
+    scale = _nearest((high - bias) / top, grain)
     if bias - scale / 2 <= low and high <= bias + (top + 0.5) * scale:
         return scale, bias
     bias = np.floor(low / _unit(low, grain)) * _unit(low, grain)
@@ -120,53 +132,97 @@ def _floats_for(low: f64, high: f64, top: i64) -> tuple[f64, f64]:
 
 
 @nl.device_function
-def _write_scale_and_bias(rows: _Rows, out: Pointer[u8], scale: f64, bias: f64) -> bool:
+def _choose_scales(rows: _Rows, tile: _Tile, count: i64) -> None:
+    top = (1 << rows.bits) - 1
+    for i in nl.span(0, count, 1):
+        if rows.row_type == INT8_F32:
+            scale, bias = _floats_for(tile.lows[i], tile.highs[i], top)
+        else:
+            scale, bias = _halves_for(tile.lows[i], tile.highs[i], top)
+        tile.scales[i], tile.biases[i] = scale, bias
+        # FBGEMM writes a scale of 1 for a narrow row that its bias holds alone.
+        tile.pairs[2 * i], tile.pairs[2 * i + 1] = 1 if scale == 0 and top < 255 else scale, bias
+    nl.store(tile.headers, nl.resize(u16, nl.float_to_half(nl.load(_Pairs, tile.pairs))))
+
+
+@nl.device_function
+def _write_scale_and_bias(rows: _Rows, tile: _Tile, i: i64, out: Pointer[u8]) -> bool:
     """Give whether the type can hold them."""
+    scale, bias = tile.scales[i], tile.biases[i]
     if rows.row_type == INT8_F32:
-        trailer = nl.cast(out + rows.dim, f32)
-        trailer[0], trailer[1] = scale, bias
+        nl.store(out + rows.dim, nl.load(_Trailer, tile.pairs + 2 * i))
         return abs(bias) <= _LARGEST_FLOAT and abs(bias + 255 * scale) <= _LARGEST_FLOAT
-    # FBGEMM writes a scale of 1 for a narrow row that its bias holds alone.
-    nl.cast(out, u16)[0] = nl.float_to_half(f32(1 if scale == 0 and rows.bits < 8 else scale))
-    nl.cast(out, u16)[1] = nl.float_to_half(f32(bias))
+    nl.store(out, nl.load(_Header, tile.headers + i))
     return abs(bias) <= _LARGEST_HALF and scale <= _LARGEST_HALF
 
 
 @nl.device_function
 def _write_exact_codes(
-    rows: _Rows, row: i64, first: i64, end: i64, scale: f64, bias: f64, codes: Pointer[u8]
-) -> None:
-    """Column `first` starts a byte."""
+    rows: _Rows, row: i64, first: i64, scale: f64, bias: f64, codes: Pointer[u8]
+) -> bool:
+    """From column `first` on, which starts a byte. Give whether all are numbers."""
     byte, top = 0, f64((1 << rows.bits) - 1)
-    for column in nl.span(first, end, 1):
-        steps = (_value(rows, row * rows.dim + column) - bias) / scale if scale else 0.0
+    for column in nl.span(first, rows.dim, 1):
+        steps = (_value(rows, row * rows.dim + column) - bias) / (scale or 1.0)
+        if np.isnan(steps):
+            return False
         shift = column * rows.bits & 7
         byte = (byte if shift else 0) | i64(min(max(np.rint(steps), 0.0), top)) << shift
         codes[column * rows.bits >> 3] = byte
+    return True
 
 
 @nl.device_function
-def _write_codes(rows: _Rows, row: i64, scale: f64, bias: f64, codes: Pointer[u8]) -> None:
-    source = nl.cast(rows.values, f32) + row * rows.dim
-    inverse = f32(1) / f32(scale) if scale else f32(0)
-    for column in nl.span(0, _vector_columns(rows), _LANES):
-        nl.prefetch(source + (2 * _TILE_ROWS * rows.dim + column))
-        steps = (nl.load(_Floats, source + column) - f32(bias)) * inverse
-        biased = steps + f32(nl.ROUNDING_BIAS)
-        errors = steps - (biased - f32(nl.ROUNDING_BIAS))
+def _write_vectors(
+    rows: _Rows, row: i64, scale: f64, bias: f64, codes: Pointer[u8], bits: i64
+) -> bool:
+    """Give whether every code is sure to be the nearest."""
+    source, column = nl.cast(rows.values, f32) + row * rows.dim, 0
+    inverse, worst = f32(1) / f32(scale) if scale else f32(0), nl.splat(_Codes, 0)
+    while column < _vector_columns(rows):
+        nl.prefetch(source + (_TILE_ROWS * rows.dim + column))
+        offsets = nl.load(_Floats, source + column) - f32(bias)
+        biased = nl.fma(offsets, inverse, f32(nl.ROUNDING_BIAS))
+        # As integers, magnitudes keep their order, and NaN comes last.
+        errors = nl.fma(offsets, inverse, f32(nl.ROUNDING_BIAS) - biased)
+        magnitudes = nl.bitcast(_Codes, errors) & _MAGNITUDE_BITS
+        worst = nl.select(magnitudes > worst, magnitudes, worst)
         nearest = nl.resize(u8, nl.bitcast(_Codes, biased))
-        if nl.lanes_to_bits(errors * errors <= f32(_SURELY_NEAREST)) != _ALL_LANES:
-            _write_exact_codes(rows, row, column, column + _LANES, scale, bias, codes)
-        elif rows.bits == 8:
+        if bits == 8:
             nl.store(codes + column, nearest)
-        elif rows.bits == 4:
-            pairs = nl.bitcast(_Pairs, nearest)
+        elif bits == 4:
+            pairs = nl.bitcast(_Shorts, nearest)
             nl.store(codes + (column >> 1), nl.resize(u8, pairs | pairs >> 4))
         else:
-            quads = nl.bitcast(_Quads, nearest)
+            quads = nl.bitcast(_Words, nearest)
             quads = quads | quads >> 6
             nl.store(codes + (column >> 2), nl.resize(u8, quads | quads >> 12))
-    _write_exact_codes(rows, row, _vector_columns(rows), rows.dim, scale, bias, codes)
+        column += _LANES
+    doubt = f32(_RELATIVE_ERROR) * f32(1 << bits)
+    return not nl.lanes_to_bits(worst > nl.float_bits(f32(0.5) - doubt))
+
+
+@nl.device_function
+def _write_codes(rows: _Rows, row: i64, scale: f64, bias: f64, codes: Pointer[u8]) -> bool:
+    if rows.bits == 8:
+        are_right = _write_vectors(rows, row, scale, bias, codes, 8)
+    elif rows.bits == 4:
+        are_right = _write_vectors(rows, row, scale, bias, codes, 4)
+    else:
+        are_right = _write_vectors(rows, row, scale, bias, codes, 2)
+    first = _vector_columns(rows) if are_right else 0
+    return _write_exact_codes(rows, row, first, scale, bias, codes)
+
+
+@nl.device_function
+def _zero_padding(out: Pointer[u8], size: i64, stride: i64) -> None:
+    """It may also clear the end of the row's own `size` bytes."""
+    end = stride
+    while end > size and end >= _LANES:
+        nl.store(out + (end - _LANES), nl.splat(_Bytes, 0))
+        end -= _LANES
+    for at in nl.span(size, end, 1):
+        out[at] = 0
 
 
 @jit.CpuKernel
@@ -175,25 +231,21 @@ def quantize_rows(task: i64, rows: _Rows, task_rows: i64, size: i64, failed: Poi
 
     failed: [1], lowered to the first row that the type cannot hold. A task owns `task_rows` rows.
     """
-    tile, end, top = _tile(), min((task + 1) * task_rows, rows.count), (1 << rows.bits) - 1
+    tile, end = _tile(), min((task + 1) * task_rows, rows.count)
+    nl.store(tile.pairs, nl.splat(_Pairs, 0))
     for first in range(task * task_rows, end, _TILE_ROWS):
         count = min(end - first, _TILE_ROWS)
         for i in nl.span(0, count, 1):
             tile.lows[i], tile.highs[i] = _range_of(rows, first + i)
-        for i in nl.span(0, count, 1):
-            if rows.row_type == INT8_F32:
-                tile.scales[i], tile.biases[i] = _floats_for(tile.lows[i], tile.highs[i], top)
-            else:
-                tile.scales[i], tile.biases[i] = _halves_for(tile.lows[i], tile.highs[i], top)
+        _choose_scales(rows, tile, count)
         for i in nl.span(0, count, 1):
             out, scale, bias = rows.out + (first + i) * rows.stride, tile.scales[i], tile.biases[i]
-            if not _write_scale_and_bias(rows, out, scale, bias):
+            codes = out + (0 if rows.row_type == INT8_F32 else HEADER_BYTES)
+            _zero_padding(out, size, rows.stride)
+            fits = _write_scale_and_bias(rows, tile, i, out)
+            if not (fits and _write_codes(rows, first + i, scale, bias, codes)):
                 nl.atomic_unsigned_min(failed, first + i)
                 return
-            codes = out + (0 if rows.row_type == INT8_F32 else HEADER_BYTES)
-            _write_codes(rows, first + i, scale, bias, codes)
-            for at in range(size, rows.stride):
-                out[at] = 0
 
 
 def encode_integers(values: np.ndarray, row_type: str, out: np.ndarray) -> int | None:

@@ -250,8 +250,9 @@ def peek_rows(task: i64, state: State, request: Request, scratch: Scratch) -> No
             kind, candidates.keys[count], _ = classify(request, feature, position, index)
             if kind == CACHED:
                 set_index, candidates.tags[count] = set_and_tag(candidates.keys[count], state.sets)
-                nl.prefetch_far(state.tags + set_index * WAYS)
-                nl.prefetch_far(state.tags + (set_index * WAYS + WAYS // 2))
+                for half in nl.unroll(2):  # the stamps are for later, under the lock
+                    nl.prefetch_far(state.tags + (set_index * WAYS + half * WAYS // 2))
+                    nl.prefetch_far(state.stamps + (set_index * WAYS + half * WAYS // 2))
                 candidates.sets[count], count = set_index, count + 1
         for number in range(count):
             candidates.keys[missed] = candidates.keys[number]
