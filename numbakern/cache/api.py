@@ -106,6 +106,7 @@ class EmbeddingCache:
         self._raises = check_choice("on_bad_input", on_bad_input, ("raise", "skip")) == "raise"
         dims = [self._tables[number].dim for number in self._geometry.feature_tables]
         self._dims, self._columns, self._features = sorted(set(dims)), sum(dims), len(dims)
+        self._row_types = {table.row_type for table in self._tables}
         remappings = row_lists.read_remappings(index_remapping, self._tables)
         with context_on(device) as context:
             self._device = context.device
@@ -201,7 +202,9 @@ class EmbeddingCache:
                     pooling = Pooling(factors, nl.floats(output.target), shape[1], code, spare)
                     if code == BY_FEATURE:
                         launch_store_means(context, spare, means, self._features)
-                    backend.launch_pool(context, args, pooling, bags, widest, spare + skipped)
+                    backend.launch_pool(
+                        context, args, pooling, bags, widest, self._row_types, spare + skipped
+                    )
             return output.deliver()
 
     @planned_for("self")

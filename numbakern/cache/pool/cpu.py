@@ -278,7 +278,13 @@ def pool_bytes(positions: int, bags: int, widest: int, mode: int) -> int:
 
 
 def launch_pool(
-    context: CpuContext, args: LookupArgs, pooling: Pooling, bags: int, widest: int, memory: int
+    context: CpuContext,
+    args: LookupArgs,
+    pooling: Pooling,
+    bags: int,
+    widest: int,
+    row_types: set[str],
+    memory: int,
 ) -> None:
     request = args.request
     task_bags = max(_TASK_ROWS * bags // (request.positions + bags), 1)

@@ -11,6 +11,7 @@ from numbakern.cache.pool.cuda_short import launch_short
 from numbakern.cache.pool.cuda_splits import (
     Splits,
     add_partials,
+    count_pieces,
     list_pieces,
     partial_sums,
     piece_rows_for,
@@ -33,7 +34,9 @@ _MANY_BAGS, _SHORT_BAG = 8192, 2
 _GROUP_ROWS, _WARP_PIECES = 32, 2
 #: A request with no more positions is spared the launch for split bags.
 _FEW_POSITIONS = 8192
-_SPLIT_BLOCKS_PER_SM = 4
+#: Code for these needs more registers, so only caches that have them run it.
+_RARE_TYPES = {"fp8", "int8_f32"}
+_RARE_BLOCKS_PER_SM, _SPLIT_BLOCKS_PER_SM = 6, 4
 _POOL_PIECES, _ADD_PARTIALS, _SPLIT_PHASES = range(3)
 _WARP_SHIFT = nl.WARP.bit_length() - 1
 #: A lane loads this many words before it uses any.
@@ -43,8 +46,7 @@ _one_quad, _partials = nl.local_array(f32, QUAD), nl.shared_array(f32, QUAD * _T
 
 def _make_add_rows(row_type: int) -> Callable[..., Any]:
     quad_words, has_header, read_header, scale_and_bias, load, value = make_decoder(row_type)
-    # The extra work for a row of these would spill registers.
-    at_once = _WORDS_IN_FLIGHT // (2 if row_type in (FP8, INT8_F32) else quad_words)
+    at_once = _WORDS_IN_FLIGHT // quad_words
     some_words = nl.local_array(u32, _WORDS_IN_FLIGHT)
 
     @nl.device_function
@@ -94,6 +96,7 @@ def _add_positions(
     group_size: i32,
     quad: i32,
     sums: Pointer[f32],
+    has_rare_types: bool,
 ) -> None:
     """Sum 32 rows at a time, from a start to an end by a stride. All groups get the same sums."""
     (position, end, stride), lane, bias = positions, nl.lane_index(), f32(0)
@@ -118,7 +121,7 @@ def _add_positions(
             bias += _add_int2(rows, dim, group_size, quad, sums)
         elif row_type == FP16:
             _add_fp16(rows, dim, group_size, quad, sums)
-        elif row_type == FP32:
+        elif row_type == FP32 or not has_rare_types:
             _add_fp32(rows, dim, group_size, quad, sums)
         elif row_type == FP8:
             _add_fp8(rows, dim, group_size, quad, sums)
@@ -153,6 +156,7 @@ def _pool(
     bag: tuple[Pointer[i64], i64, i64, i64, f32],
     by_block: i32,
     out: nl.Floats,
+    has_rare_types: bool,
 ) -> None:
     """A warp, or a whole block, pools what `describe_bag` gives. A lane owns four columns.
 
@@ -169,7 +173,9 @@ def _pool(
     for first_quad in nl.span(0, last_quad + 1, nl.WARP):
         quad = i32(first_quad + (member & group_size - 1))
         positions, loaded = (first + (member & -nl.WARP), end, stride), min(quad, last_quad)
-        _add_positions(request, pooling, row_type, dim, positions, group_size, loaded, sums)
+        _add_positions(
+            request, pooling, row_type, dim, positions, group_size, loaded, sums, has_rare_types
+        )
         if by_block:
             _add_across_warps(sums)
         for i in nl.unroll(QUAD):
@@ -177,22 +183,30 @@ def _pool(
                 nl.write_float(out, start + quad * QUAD + i, sums[i] * factor)
 
 
-@jit.cuda_kernel(_THREADS, _BLOCKS_PER_SM)
-def pool_bags(request: Request, pooling: Pooling, splits: Splits, bags: i64, are_long: i32) -> None:
-    """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
+@jit.variants((False, True))
+def pool_bags(has_rare_types: bool) -> jit.CudaKernel:
+    @jit.cuda_kernel(_THREADS, _RARE_BLOCKS_PER_SM if has_rare_types else _BLOCKS_PER_SM)
+    def pool_bags(
+        request: Request, pooling: Pooling, splits: Splits, bags: i64, are_long: i32
+    ) -> None:
+        """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
 
-    pooling.out: [batch, columns], or [positions, columns] without pooling. A warp owns a bag, or a
-    block does if they `are_long`.
-    """
-    nl.wait_for_inputs()
-    number = i64(nl.block_index()) if are_long else nl.grid_thread() >> _WARP_SHIFT
-    if number >= bags:
-        return
-    bag = describe_bag(request, pooling, number)
-    if bag[2] - bag[1] <= splits.longest:
-        _pool(request, pooling, bag, are_long, pooling.out)
-    elif (nl.thread_index() if are_long else nl.lane_index()) == 0:
-        list_pieces(splits, number, bag[2] - bag[1])
+        pooling.out: [batch, columns], or [positions, columns] without pooling. A warp owns a bag,
+        or a block does if they `are_long`.
+        """
+        nl.wait_for_inputs()
+        number = i64(nl.block_index()) if are_long else nl.grid_thread() >> _WARP_SHIFT
+        if number >= bags:
+            return
+        feature, first, end, start, factor = describe_bag(request, pooling, number)
+        is_split = end - first > splits.longest
+        if is_split and (nl.thread_index() if are_long else nl.lane_index()) == 0:
+            list_pieces(splits, number, end - first)
+        # A split bag is pooled as an empty one for now. A branch around that would spill registers.
+        bag = feature, first, first if is_split else end, start, factor
+        _pool(request, pooling, bag, are_long, pooling.out, has_rare_types)
+
+    return pool_bags
 
 
 @jit.cuda_kernel(_THREADS, _SPLIT_BLOCKS_PER_SM)
@@ -211,7 +225,7 @@ def pool_split_bags(request: Request, pooling: Pooling, splits: Splits) -> None:
         for entry in nl.span(task, listed, nl.block_count()):
             number, piece = i64(splits.pieces[2 * entry]), i64(splits.pieces[2 * entry + 1])
             feature, first, end, start, factor = describe_bag(request, pooling, number)
-            count = nl.ceil_div(end - first, splits.piece_rows)
+            count = count_pieces(splits, end - first)
             if phase == _POOL_PIECES:
                 out, own = pooling.out, first + piece * splits.piece_rows
                 part = feature, own, min(own + splits.piece_rows, end), start, factor
@@ -219,7 +233,7 @@ def pool_split_bags(request: Request, pooling: Pooling, splits: Splits) -> None:
                     partials = nl.cast(partial_sums(splits, first, piece), u8)
                     out = nl.Floats(partials, i32(nl.FLOAT32_CODE))
                     part = feature, own, part[2], i64(0), f32(1)
-                _pool(request, pooling, part, i32(1), out)
+                _pool(request, pooling, part, i32(1), out, True)
             elif count > 1 and piece == 0:
                 for column in nl.span(nl.thread_index(), feature[requests.DIM], _THREADS):
                     total = add_partials(splits, first, count, column)
@@ -255,7 +269,13 @@ def pool_bytes(positions: int, bags: int, widest: int, mode: int) -> int:
 
 
 def launch_pool(
-    context: Any, args: LookupArgs, pooling: Pooling, bags: int, widest: int, memory: Any
+    context: Any,
+    args: LookupArgs,
+    pooling: Pooling,
+    bags: int,
+    widest: int,
+    row_types: set[str],
+    memory: Any,
 ) -> None:
     request = args.request
     are_short, are_long, rows, longest, sizes = _divide(
@@ -267,7 +287,8 @@ def launch_pool(
         launch_short(context, request, pooling, splits, bags)
     else:
         blocks = bags if are_long else nl.ceil_div(bags, _WARPS)
-        context.launch(pool_bags, blocks, request, pooling, splits, bags, are_long)
+        kernel = pool_bags(bool(row_types & _RARE_TYPES))
+        context.launch(kernel, blocks, request, pooling, splits, bags, are_long)
     if sizes:
         blocks = _SPLIT_BLOCKS_PER_SM * context.gpu.multiprocessors
         context.launch(pool_split_bags, blocks, request, pooling, splits)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from numbakern.cache.misses import BAG_PIECES
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, INT64
-from numbakern.runtime.lang import Pointer, f32, i32, i64
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 
 _FEWEST_PIECE_ROWS, _MOST_PIECES = 512, 1024
 #: Very wide rows get fewer pieces, to bound the scratch memory.
@@ -41,8 +41,14 @@ def split_bytes(positions: int, piece_rows: int, longest: int, widest: int) -> t
 
 
 @nl.device_function
+def count_pieces(splits: Splits, length: i64) -> i32:
+    """A 64-bit division would be a call, which takes registers from its whole kernel."""
+    return i32(u32(length + splits.piece_rows - 1) // u32(splits.piece_rows))
+
+
+@nl.device_function
 def list_pieces(splits: Splits, bag: i64, length: i64) -> None:
-    count = nl.ceil_div(length, splits.piece_rows)
+    count = count_pieces(splits, length)
     pieces = splits.pieces + 2 * i64(nl.atomic_add(splits.control + BAG_PIECES, count))
     for piece in nl.span(0, count, 1):
         pieces[2 * piece], pieces[2 * piece + 1] = bag, piece
