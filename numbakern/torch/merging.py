@@ -74,22 +74,22 @@ class _Group:
         return layers
 
     def multiply(self, parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled() or not (layers := self.layers(parent)):
+            return
+        # Also for a prompt, which `generate` runs eagerly before it compiles.
+        whole = _merged([layer._parameters["weight"] for layer in layers])
         x = args[0] if args else kwargs.get("hidden_states")
         # With longer inputs a launch counts for little, and strided parts would slow what follows.
-        if torch.is_grad_enabled() or not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-2] != 1:
-            return
-        if not (layers := self.layers(parent)):
+        if whole is None or not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-2] != 1:
             return
         biases = [layer._parameters["bias"] for layer in layers]
         present = [bias for bias in biases if bias is not None]
         if present and len(present) < len(biases):
             return
-        whole = _merged([layer._parameters["weight"] for layer in layers])
-        if whole is not None:
-            y = quantized_linear(autocast(x), whole, torch.cat(present) if present else None)
-            parts = y.split_with_sizes([layer.out_features for layer in layers], -1)
-            for layer, part in zip(layers, parts, strict=True):
-                layer._handoff.pair = x, part
+        y = quantized_linear(autocast(x), whole, torch.cat(present) if present else None)
+        parts = y.split_with_sizes([layer.out_features for layer in layers], -1)
+        for layer, part in zip(layers, parts, strict=True):
+            layer._handoff.pair = x, part
 
     def clear(self, parent: nn.Module, args: Any, output: Any) -> None:
         for name in self._names:

@@ -20,15 +20,15 @@ from numbakern.torch.merging import merge_projections
 from numbakern.torch.state import FORMAT_SUFFIX, read_weights
 from numbakern.torch.weight import QuantizedWeight
 
-_METHOD = "numbakern"
+METHOD = "numbakern"
 
 
-@register_quantization_config(_METHOD)
+@register_quantization_config(METHOD)
 class NumbakernConfig(QuantizationConfigMixin):
     """`qtypes` has the type of each quantized weight, by its key in the `state_dict`."""
 
     def __init__(self, qtypes: dict[str, str] | None = None, **unused: Any) -> None:
-        self.quant_method, self.qtypes = _METHOD, dict(qtypes or {})
+        self.quant_method, self.qtypes = METHOD, dict(qtypes or {})
 
 
 def _quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
@@ -72,7 +72,7 @@ def _expect_bytes(module: Any, parts: dict[str, torch.Tensor], qtypes: dict[str,
         module.register_buffer(name + FORMAT_SUFFIX, _meta(2, torch.int64).detach())
 
 
-@register_quantizer(_METHOD)
+@register_quantizer(METHOD)
 class NumbakernQuantizer(HfQuantizer):
     """Loads the checkpoints of quantized models. `quantize_model` makes those."""
 
@@ -149,6 +149,6 @@ def mark_quantized(model: Any) -> None:
             mark_quantized(child)
     elif (config := _config_of(model)).qtypes:
         model.hf_quantizer = NumbakernQuantizer(config)
-        model.is_quantized, model.quantization_method = True, _METHOD
+        model.is_quantized, model.quantization_method = True, METHOD
         model.config.quantization_config = config
         model._weight_conversions = []  # or saving would undo those of the float checkpoint

@@ -14,7 +14,7 @@ from numbakern.linear.formats.ggml import format_of
 from numbakern.runtime.host.progress import with_progress
 from numbakern.torch import layers
 from numbakern.torch.merging import merge_projections
-from numbakern.torch.pretrained import mark_quantized
+from numbakern.torch.pretrained import METHOD, mark_quantized
 from numbakern.torch.weight import QuantizedWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -96,6 +96,8 @@ def quantize_model(model: Model, qtype: Any = "q4_k", *, skip: str | Iterable[st
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is of type {type(model).__name__}; expected a torch module")
+    if (method := getattr(model, "quantization_method", METHOD)) != METHOD:
+        raise ValueError(f"model is quantized with {method}; expected one of floats")
     qtype = format_of(qtype).name
     chosen = _chosen(model, qtype, _skipped(model, skip))
     tied: dict[Any, QuantizedWeight] = {}

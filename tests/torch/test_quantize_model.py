@@ -9,7 +9,9 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 import numbakern.torch as nkt  # noqa: E402
 from numbakern.torch import merging  # noqa: E402
+from numbakern.torch.pretrained import NumbakernConfig, NumbakernQuantizer  # noqa: E402
 from numbakern.torch.weight import QuantizedWeight  # noqa: E402
+from tests.torch.compiling import recording_backend  # noqa: E402
 from tests.torch.tiny_models import VOCABULARY, build, error, logits, prompt, randomized  # noqa: E402
 
 
@@ -108,6 +110,12 @@ def test_a_failure_leaves_the_model_as_it_was():
     model = build("llama")
     with pytest.raises(ValueError, match="skip holds 'lm_heed'"):
         nkt.quantize_model(model, "q8_0", skip="lm_heed")
+    model.quantization_method = "awq"
+    with pytest.raises(ValueError, match="quantized with awq"):
+        nkt.quantize_model(model, "q8_0")
+    del model.quantization_method
+    with pytest.raises(ValueError, match="cannot be offloaded"):
+        NumbakernQuantizer(NumbakernConfig()).validate_environment(device_map={"a": 0, "b": "cpu"})
     model.lm_head.weight.data[5, 0] = float("nan")
     with pytest.raises(ValueError, match=r"lm_head\.weight cannot be quantized.*row 5"):
         nkt.quantize_model(model, "q8_0")
@@ -149,6 +157,19 @@ def test_generate_compiles_to_one_graph(device, model_type):
     found = model.generate(prompt(device.name), compile_config=config, **settings).logits
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
     assert error(torch.stack(found), torch.stack(expected)) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "products"), [("tied, with biases", 9), ("a subclass of Linear", 1)]
+)
+def test_a_compiled_step_runs_merged_products_after_a_load(device, name, products):
+    model, calls = nkt.quantize_model(MODELS[name](), "q8_0").to(device.name), []
+    model.load_state_dict(model.state_dict())
+    logits(model)
+    step = torch.compile(model, fullgraph=True, backend=recording_backend(calls))
+    assert error(logits(step, 1), logits(model, 1)) < 1e-5
+    counted = [operator for operator, _ in calls if "quantized_linear" in operator.name()]
+    assert len(counted) == products
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
