@@ -49,6 +49,38 @@ def test_a_function_gives_what_it_does_eagerly(device, name):
     assert_compiles(getattr(nk.sampling, name), lambda: tensors_of(name, device)[1])
 
 
+def variants(rows):
+    def empty(*shape, dtype=torch.float32):
+        return rows.new_zeros(shape, dtype=dtype)
+
+    penalties = nk.sampling.Penalties(empty(3, 2, dtype=torch.int64), repetition=1.5)
+    softcapped = (*(empty(3, dtype=torch.int64) for _ in "ab"), empty(3), empty(3, 50).bfloat16())
+    return [
+        ("sample", {"seed": 2**64 - 1, "top_k": [1, 2, 3], "out": empty(3, dtype=torch.int64)}),
+        ("sample", {"seed": 1, "indices": [[0, 2]], "temperature": float("inf")}),
+        ("sample", {"seed": 1, "penalties": penalties, "softcap": 2.0}),
+        ("softmax", {"out_dtype": torch.bfloat16}),
+        ("apply_penalties", {"output_ids": None, "out": empty(3, 50).half()}),
+        ("log_probs", {"token_ids": [1, 2, 3], "lse_out": empty(3)}),
+        ("sampling_from_logits", {"seed": 1, "return_logprob": True}),
+        (
+            "top_k_top_p_sampling_from_logits",
+            {"top_k": 5, "top_p": 0.9, "seed": 1, "kept_logprob_out": empty(3)},
+        ),
+        (
+            "softcap_sampling_from_logits",
+            {"temperature": 1.0, "seed": 1, "softcap": 3.0, "out": softcapped},
+        ),
+    ]
+
+
+@pytest.mark.parametrize("number", range(len(variants(torch.zeros(1)))))
+def test_other_kinds_of_arguments(device, number):
+    logits = torch.linspace(-3, 3, 150, device=device.name).reshape(3, 50)
+    function = getattr(nk.sampling, variants(logits)[number][0])
+    assert_compiles(function, lambda: {"logits": logits, **variants(logits)[number][1]})
+
+
 def test_the_operator_passes_opcheck(device):
     calls, logits = [], torch.randn(3, 50, device=device.name)
     draw = torch.compile(
@@ -82,7 +114,7 @@ def test_dynamic_shapes_from_the_start(device):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("seed", [None])
+@pytest.mark.parametrize("seed", [None, [None, 7] * 8], ids=["none", "some"])
 def test_unseeded_draws_change_from_call_to_call(device, seed):
     def draw(logits):
         return nk.sample(logits, seed=seed), nk.sample(logits, seed=seed)
