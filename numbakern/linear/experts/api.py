@@ -217,14 +217,14 @@ def _run(context: Any, layer: _Layer, x: Buffer, ids: Buffer, weights: Any, out:
         context.forgo_plan()
         chunks = min(chunks + 1 + chunks // 8, tokens)
         scratch = _Scratch(backend, layer, nl.ceil_div(tokens, chunks), k)
-    *tables, results = context.scratch(*scratch.sizes)
+    positions, sorted_pairs, segments, results = context.scratch(*scratch.sizes)
     grouping, columns = scratch.grouping, x.shape[-1]
+    tables = positions, sorted_pairs, segments, grouping.most_segments
     for chunk in range(chunks):
         first = tokens * chunk // chunks if chunk else 0
         count = tokens * (chunk + 1) // chunks - first
         chosen, pairs = nl.integers(ids.rows(first, count)), count * k
-        routing = Routing(chosen, pairs, layer.experts, *tables, grouping.most_segments)
-        routing = backend.route(context, grouping, routing)
+        routing = backend.route(context, grouping, Routing(chosen, pairs, layer.experts, *tables))
         inputs = experts.inputs_from_x(x.rows(first, count), columns, k if x.ndim == 2 else 1)
         step, words = (context, grouping, routing), results + scratch.first_activations
         backend.multiply(*step, layer.first, inputs, words, results)
