@@ -20,8 +20,8 @@ from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u16, u32
 _TASK_VALUES, _VALUES_PER_NANOSECOND = 1 << 17, 2
 #: Each step takes this many rows in turn, so that their long chains of arithmetic overlap.
 _TILE_ROWS = 8
-#: How many values ahead to ask L2 for.
-_AHEAD = 2048
+#: How many values, and how many bytes of the result, to prefetch ahead.
+_AHEAD, _CODES_AHEAD = 2048, 1024
 _LANES = 16
 _Floats, _Codes, _Bytes = (nl.Vec(dtype, _LANES) for dtype in (f32, i32, u8))
 _Shorts, _Words = nl.Vec(u16, _LANES // 2), nl.Vec(u32, _LANES // 4)
@@ -77,7 +77,6 @@ def _range_of(rows: _Rows, row: i64) -> tuple[f64, f64]:
     lows, highs = nl.splat(_Floats, np.inf), nl.splat(_Floats, -np.inf)
     source = nl.cast(rows.values, f32) + row * rows.dim
     for column in nl.span(0, _vector_columns(rows), _LANES):
-        nl.prefetch_far(source + (column + _AHEAD))
         values = nl.load(_Floats, source + column)
         lows, highs = nl.at_most(values, lows), nl.at_least(values, highs)
     low, high = f64(-nl.reduce_max(lows * f32(-1))), f64(nl.reduce_max(highs))
@@ -180,7 +179,9 @@ def _write_vectors(
     source, column = nl.cast(rows.values, f32) + row * rows.dim, 0
     inverse, worst = f32(1) / f32(scale) if scale else f32(0), nl.splat(_Codes, 0)
     while column < _vector_columns(rows):
+        nl.prefetch_far(source + (column + _AHEAD))
         nl.prefetch(source + (_TILE_ROWS * rows.dim + column))
+        nl.prefetch(codes + (_CODES_AHEAD + (column * bits >> 3)))
         offsets = nl.load(_Floats, source + column) - f32(bias)
         biased = nl.fma(offsets, inverse, f32(nl.ROUNDING_BIAS))
         # As integers, magnitudes keep their order, and NaN comes last.
