@@ -36,7 +36,7 @@ if _TAKES_ADVICE:
     _advise, _read_clock = nl.c_function("madvise", 3), nl.c_function("clock_gettime", 2)
 else:  # Windows
     _WILL_NEED = _CLOCK = 0
-    _advise, _read_clock = map(nl.device_function, (lambda a, b, c: 0, lambda a, b: 0))
+    _advise, _read_clock = nl.device_function(lambda a, b, c: 0), nl.device_function(lambda a, b: 0)
 
 
 def is_mapped(data: np.ndarray) -> bool:

@@ -27,7 +27,7 @@ def begin(
     offsets: Buffer,
     batch: int,
     spare_bytes: int = 0,
-) -> tuple[LookupArgs, int]:
+) -> tuple[LookupArgs, Any]:
     """Lay out a call's scratch memory, and wait for the disk, before `storage.lock` is taken.
 
     The second result is the address of `spare_bytes` more.
@@ -41,8 +41,9 @@ def begin(
         INT64.itemsize * (count + SPARE_ADDRESSES),
         scratch_bytes(capacity),
     )
+    described: Any = features.address  # quicker to pack than a buffer
     sizes = count, features.shape[0], batch
-    request = Request(features.address, nl.integers(indices), starts, addresses, *sizes)
+    request = Request(described, nl.integers(indices), starts, addresses, *sizes)
     args = LookupArgs(storage.state, request, nl.integers(offsets), Scratch(memory, capacity), 0)
     if storage.reads_disk and capacity and not storage.has_moved(context):
         # Other calls may be changing the tags. A wrong guess here costs only time.

@@ -37,9 +37,9 @@ _EXPONENT_FIELD = 0x7FF << 52
 
 
 class _Rows(NamedTuple):
-    values: Pointer[u8]  # [count, dim] of float32, or float64 if `are_wide`
-    out: Pointer[u8]  # [count, stride]
-    count: i64
+    values: Pointer[u8]  # [length, dim] of float32, or float64 if `are_wide`
+    out: Pointer[u8]  # [length, stride]
+    length: i64
     dim: i64
     stride: i64
     are_wide: i32
@@ -232,7 +232,7 @@ def quantize_rows(task: i64, rows: _Rows, task_rows: i64, size: i64, failed: Poi
 
     failed: [1], lowered to the first row that the type cannot hold. A task owns `task_rows` rows.
     """
-    tile, end = _tile(), min((task + 1) * task_rows, rows.count)
+    tile, end = _tile(), min((task + 1) * task_rows, rows.length)
     nl.store(tile.pairs, nl.splat(_Pairs, 0))
     for first in range(task * task_rows, end, _TILE_ROWS):
         count = min(end - first, _TILE_ROWS)

@@ -90,10 +90,11 @@ def make_decoder(row_type: int) -> Decoder:
             return nl.to_float(nl.permute(words[0], 0, _WIDEN_BYTE + column))
         return nl.to_float(words[0] >> bits * column & (1 << bits) - 1)
 
-    quad_words, *readers = {
+    readers: dict[int, tuple[int, Any, Any]] = {
         FP32: (4, load_fp32, fp32_value),
         FP16: (2, load_fp16, fp16_value),
         FP8: (1, load_codes, fp8_value),
-    }.get(row_type, (1, load_codes, code_value))
-    load, value = map(nl.device_function, readers)
+    }
+    quad_words, load, value = readers.get(row_type, (1, load_codes, code_value))
+    load, value = nl.device_function(load), nl.device_function(value)
     return Decoder(quad_words, has_header, read_header, scale_and_bias, load, value)

@@ -119,14 +119,14 @@ def _write(
     def write_everywhere() -> None:
         if new is not None:
             write_rows(table, rows, new)
-        for storage, (data, *uploaded) in zip(storages, uploads, strict=True):
+        for storage, (data, rows_there, data_there) in zip(storages, uploads, strict=True):
             with context_on(storage.device) as context, storage.serialized(context):
                 for number in _numbers(storage, table):
                     if (host_copy := storage.placements[number].host_copy) is not None:
                         host_copy[rows, :size] = data
                     evicts = new is None and storage.geometry.first_keys[number] >= 0
                     copied = 0 if evicts else data.shape[1]
-                    _replace(context, storage, number, *uploaded, count=len(rows), size=copied)
+                    _replace(context, storage, number, rows_there, data_there, len(rows), copied)
 
     try:
         write_everywhere()
