@@ -108,6 +108,6 @@ def merge_projections(model: nn.Module) -> None:
             if not layers or _merged([layer.weight for layer in layers]) is None:
                 continue
             if not hasattr(parent, "_merged_projections"):
-                parent._merged_projections = group  # type: ignore[assignment]
+                parent._merged_projections = group
                 parent.register_forward_pre_hook(group.multiply, with_kwargs=True)
                 parent.register_forward_hook(group.clear, always_call=True)

@@ -45,7 +45,7 @@ class QuantizedLinear(nn.Linear):
     `dtype` is what the weight reports as its own: by default the bias's, or torch's default.
     """
 
-    weight: QuantizedWeight  # type: ignore[assignment]
+    weight: QuantizedWeight
 
     def __init__(self, weight: Any, bias: Any = None, *, dtype: torch.dtype | None = None) -> None:
         nn.Module.__init__(self)
@@ -98,7 +98,7 @@ class QuantizedEmbedding(nn.Embedding):
     `weight` is as for `QuantizedLinear`.
     """
 
-    weight: QuantizedWeight  # type: ignore[assignment]
+    weight: QuantizedWeight
 
     def __init__(self, weight: Any, *, dtype: torch.dtype | None = None) -> None:
         weight = _as_parameter(weight, dtype)
@@ -135,7 +135,7 @@ def convert(module: nn.Module, weight: QuantizedWeight, is_linear: bool) -> None
     """
     if is_linear:
         module.__class__ = QuantizedLinear
-        module._adopt(weight)  # type: ignore[operator]
+        module._adopt(weight)
         return
     if type(module) is nn.Embedding:
         module.__class__ = QuantizedEmbedding

@@ -115,7 +115,7 @@ class NumbakernQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
         tied: dict[Any, QuantizedWeight] = {}
         names = {module: name for name, module in model.named_modules()}
-        for module, floats in vars(self).pop("_floats", {}).items():
+        for module, floats in self.__dict__.pop("_floats", {}).items():
             parts = {name: getattr(module, name) for name in floats}
             for name, data in parts.items():
                 if layers.is_bias(name):

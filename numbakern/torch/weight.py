@@ -111,14 +111,14 @@ class QuantizedWeight(torch.nn.Parameter):
         """`Module.to` assigns this, which keeps tied weights tied."""
         if not isinstance(other, QuantizedWeight):
             raise _read_only("assigning to data")
-        torch.Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        torch.Tensor.data.__set__(self, other)
         self.hold(other.quantized, other.merged)
 
-    T = property(lambda self: self.dequantize().T)  # type: ignore[assignment]
-    mT = H = mH = property(lambda self: self.dequantize().mT)  # type: ignore[assignment]
+    T = property(lambda self: self.dequantize().T)
+    mT = H = mH = property(lambda self: self.dequantize().mT)
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}

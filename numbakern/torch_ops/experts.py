@@ -95,23 +95,13 @@ def _expert_linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, 
     return of_x, None, None, None, of_bias, None
 
 
-def _moe_kernel(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    gate: int,
-    up: int | None,
-    down: int,
-    inner: int,
-    activation: str,
-    precise: bool,
-) -> Tensor:
-    stacks = weights_at(gate), None if up is None else weights_at(up), weights_at(down)
-    biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
-    return linear.moe(x, *stacks, ids, weights, activation=activation, precise=precise, **biases)
+def _moe_kernel(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    *given, gate, up, down, _, activation, precise = rest
+    biases = dict(zip(("gate_bias", "up_bias", "down_bias"), given, strict=True))
+    gate, up, down = weights_at(gate), None if up is None else weights_at(up), weights_at(down)
+    return linear.moe(
+        x, gate, up, down, ids, weights, activation=activation, precise=precise, **biases
+    )
 
 
 _moe = define(

@@ -145,3 +145,13 @@ def test_only_a_backward_pass_through_a_result_is_refused(device):
     assert x.grad.eq(2).all()
     with pytest.raises(RuntimeError, match="computes no gradients"):
         run(x)[1].sum().backward()
+
+
+def test_penalties_made_inside_the_graph(device):
+    def draw(logits, history):
+        penalties = nk.sampling.Penalties(history, presence=1e4)
+        return nk.sample(logits, temperature=0.0, penalties=penalties)
+
+    logits = torch.arange(50.0, device=device.name).expand(3, 50)
+    history = torch.tensor([[49, 48], [49, 0], [0, 0]], device=device.name)
+    assert compiled(draw)[0](logits, history).tolist() == [47, 48, 49]
