@@ -37,7 +37,8 @@ _SPARSE_WORDS = 4
 #: How many tokens ahead memory is asked for a logit.
 _AHEAD = 16
 _TASKS_PER_THREAD, _NANOSECONDS_PER_ID, _NANOSECONDS_PER_ROW = 4, 5, 50
-_UNASSIGNED = -1
+_UNASSIGNED, _CHUNK = -1, 256
+_slots_and_tokens = nl.local_array(i32, 2 * _CHUNK)
 
 
 class _Memory(NamedTuple):
@@ -106,12 +107,15 @@ def _assign_slots(table: _Table, history: History, is_sparse: bool) -> i64:
 
 
 @nl.device_function
-def _patch_of(table: _Table, patches: Pointer[u32], token: i64) -> Pointer[u32]:
-    word = token >> _WORD_SHIFT
-    before = nl.popcount(table.bits[word] & (1 << (token & _WORD_BITS - 1)) - 1)
-    patch = patches + (table.firsts[word] + before) * PATCH_WORDS
-    patch[TOKEN] = token
-    return patch
+def _find_slots(table: _Table, ids: IdList, first: i64, count: i64, slots: Pointer[i32]) -> None:
+    """Ahead of their use: a load may have to wait until each earlier store's address is known."""
+    for at in nl.span(0, count, 1):
+        token, slot = _token_at(ids, first + at), _UNASSIGNED
+        if u64(token) < table.vocabulary:
+            word = token >> _WORD_SHIFT
+            before = nl.popcount(table.bits[word] & (1 << (token & _WORD_BITS - 1)) - 1)
+            slot = table.firsts[word] + before
+        slots[2 * at], slots[2 * at + 1] = slot, token
 
 
 @nl.device_function
@@ -123,14 +127,19 @@ def _collect(
     for at in nl.span(0, count * PATCH_WORDS, PATCH_WORDS):
         patches[at + TOKEN], floats[at + BIAS] = 0, f32(0)
         floats[at + REPETITION], patches[at + SUBTRACTED] = f32(1), 0
+    slots = _slots_and_tokens()
     for kind in nl.unroll(3):
         ids = history.lists[kind]
-        for at in range(ids.start, ids.end):
-            token = _token_at(ids, at)
-            if u64(token) < table.vocabulary:
-                patch = _patch_of(table, patches, token)
+        for first in range(ids.start, ids.end, _CHUNK):
+            length = min(ids.end - first, _CHUNK)
+            _find_slots(table, ids, first, length, slots)
+            for at in nl.span(0, length, 1):
+                if slots[2 * at] == _UNASSIGNED:
+                    continue
+                patch = patches + slots[2 * at] * PATCH_WORDS
+                patch[TOKEN] = slots[2 * at + 1]
                 if kind == BIASED:
-                    nl.cast(patch, f32)[BIAS] += biases[at]
+                    nl.cast(patch, f32)[BIAS] += biases[first + at]
                 else:
                     nl.cast(patch, f32)[REPETITION] = history.repetition
                 if kind == GENERATED:

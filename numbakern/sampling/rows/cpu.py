@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32
@@ -111,16 +112,27 @@ def load_group(source: nl.Floats, at: i64, count: i64, padding: f32) -> Any:
     return nl.word_to_float(words << 16)
 
 
+@nl.intrinsic
+def _never_inline() -> nl.Typed:
+    """For a device function with so many callers that its copies would slow compiling down."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+
+    return types.none(), emit
+
+
 @nl.device_function
-def _adjust_tile(row: Row, work: Work, tile: i64, count: i64) -> None:
+def _adjust_tile(row: Row, values: Pointer[f32], tile: i64, count: i64) -> None:
     """It comes after the mask, since a forbidden token stays -inf or turns NaN."""
     if row.softcap:
         for at in nl.span(0, count, GROUP):
-            nl.store(work.tile + at, softcap_lanes(nl.load(Values, work.tile + at), row.softcap))
+            nl.store(values + at, softcap_lanes(nl.load(Values, values + at), row.softcap))
     if nl.address_of(row.patches):
         first, words = patches_in_tile(row.patches, row.splits * row.tiles, tile)
         for at in nl.span(0, words, PATCH_WORDS):
-            value = work.tile + (first[at + TOKEN] & TILE - 1)
+            value = values + (first[at + TOKEN] & TILE - 1)
             value[0] = patched(value[0], first + at)
 
 
@@ -131,12 +143,9 @@ def _make_read_stored(weighting: Weighting, dtype: np.dtype) -> Callable[..., An
     adjust = _adjust_tile if weighting is LOGITS else nl.device_function(lambda a, b, c, d: None)
 
     @nl.device_function
-    def read_whole(row: Row, work: Work, tile: i64) -> tuple[Pointer[f32], i64]:
-        start = tile * TILE
-        count = max(min(row.length - start, TILE), 0)
-        whole, padded = count & -GROUP, count + GROUP - 1 & -GROUP
-        if is_float32 and is_plain(row) and whole == count:
-            return nl.cast(row.values, f32) + start, count
+    def convert(row: Row, target: Pointer[f32], tile: i64, count: i64) -> i64:
+        _never_inline()
+        start, whole, padded = tile * TILE, count & -GROUP, count + GROUP - 1 & -GROUP
         first, last = nl.cast(row.values, stored) + start, last_group()
         for at in nl.span(whole, padded, 1):
             last[at - whole] = first[min(at, count - 1)]
@@ -146,11 +155,18 @@ def _make_read_stored(weighting: Weighting, dtype: np.dtype) -> Callable[..., An
                 word = row.allowed[(start + at) >> MASK_SHIFT]
                 bits = nl.splat(Indices, word) >> nl.lane_indices(Indices)
                 values = nl.select(bits & 1 == 1, values, nothing)
-            nl.store(work.tile + at, values)
+            nl.store(target + at, values)
         for at in nl.span(count, padded, 1):
-            work.tile[at] = nothing
-        adjust(row, work, tile, padded)
-        return work.tile, padded
+            target[at] = nothing
+        adjust(row, target, tile, padded)
+        return padded
+
+    @nl.device_function
+    def read_whole(row: Row, work: Work, tile: i64) -> tuple[Pointer[f32], i64]:
+        count = max(min(row.length - tile * TILE, TILE), 0)
+        if is_float32 and is_plain(row) and count & GROUP - 1 == 0:
+            return nl.cast(row.values, f32) + tile * TILE, count
+        return work.tile, convert(row, work.tile, i64(tile), i64(count))
 
     return read_whole
 
