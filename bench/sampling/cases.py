@@ -13,6 +13,7 @@ from bench.harness import limit, timers
 from bench.harness.case import Case, Trial, require
 from bench.harness.setting import Setting
 from bench.peers import cpu_sampling, flashinfer
+from bench.sampling import step
 from bench.sampling.jobs import JOBS, Job
 from bench.sampling.rows import DISTINCT_ROWS, RANDOM_KINDS, VOCABULARY, logits_of, rows_of
 
@@ -112,3 +113,5 @@ def cases(setting: Setting) -> Iterator[Case]:
                     nbytes = job.traffic * batch * vocabulary * np.dtype(job.dtype).itemsize
                     recorded = () if suffix else job.recorded_as or [name]
                     yield Case("sampling", name + suffix, batch, nbytes, timer, trials, recorded)
+    if "random" in setting.options.rows:
+        yield from step.cases(setting)

@@ -9,7 +9,7 @@ _CELLS, _LEAST_EXPECTED = 6, 20
 _MOST_CHI_SQUARED = 36
 
 
-def _ranking(row: np.ndarray) -> np.ndarray:
+def ranking(row: np.ndarray) -> np.ndarray:
     """Higher value first, then lower index."""
     return np.argsort(-np.float64(row), kind="stable")
 
@@ -23,7 +23,7 @@ def distribution(
     min_p: float = 0.0,
 ) -> np.ndarray:
     """Each token's chance."""
-    values, order = np.float64(row), _ranking(row)
+    values, order = np.float64(row), ranking(row)
     weights = values.clip(0) if from_probs else np.exp((values - values.max()) / temperature)
     ranked = weights[order][: top_k or None]
     if top_p < 1:
@@ -35,9 +35,17 @@ def distribution(
 
 
 def masked(row: np.ndarray, k: int) -> np.ndarray:
-    result, kept = np.full(len(row), -np.inf), _ranking(row)[:k]
+    result, kept = np.full(len(row), -np.inf), ranking(row)[:k]
     result[kept] = row[kept]
     return result
+
+
+def penalized(
+    row: np.ndarray, ids: np.ndarray, repetition: float, frequency: float = 0, presence: float = 0
+) -> np.ndarray:
+    row, counts = np.float64(row), np.bincount(ids, minlength=len(row))
+    repeated = np.where(row > 0, row / repetition, row * repetition)
+    return np.where(counts, repeated - frequency * counts - presence, row)
 
 
 def fits(tokens: np.ndarray, chances: np.ndarray) -> bool:
@@ -49,7 +57,7 @@ def fits(tokens: np.ndarray, chances: np.ndarray) -> bool:
     if tokens.min() < 0 or not chances[tokens].all():
         return False
     counts = np.bincount(tokens, minlength=len(chances))
-    for order in (np.arange(len(chances)), _ranking(chances)):
+    for order in (np.arange(len(chances)), ranking(chances)):
         middles = chances[order].cumsum() - chances[order] / 2
         cells = np.minimum(middles * _CELLS, _CELLS - 1).astype(int)
         seen = np.bincount(cells, counts[order])

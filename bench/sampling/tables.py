@@ -4,9 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from bench.reports.tables import Results, Views, batches_of, ratio_table, time_table
+from bench.reports.tables import (
+    Results,
+    Views,
+    batches_of,
+    markdown,
+    microseconds,
+    ratio_table,
+    speed_up,
+    time_table,
+)
+from bench.sampling.step import LARGER, MEGABYTES, OVER, PREFIX
 
+_LARGEST_BATCH = 512
 #: Each kind of work, with the cases that it covers.
 GROUPS = {
     "Unfiltered": r"from_(probs|logits)",
@@ -48,6 +60,12 @@ def _ratios(results: Results) -> Iterator[tuple[str, list[float]]]:
     yield "Speed-up: All, over the usual code", speed_ups(results, GROUPS["All"], "usual")
     for case in ("multinomial_from_uniform", "get_sample_index"):
         yield f"Time of {case} over from_probs", slow_downs(results, case, "from_probs")
+    for (case, batch), result in results.items():
+        if batch == _LARGEST_BATCH and re.fullmatch(GROUPS["bfloat16 logits with filters"], case):
+            yield (
+                f"Time of {case} over a bare read, batch {batch}",
+                [result["us"] / result["limit_us"]],
+            )
     for rows, baseline in (("sorted", ""), ("constant", ""), ("real", ", random like real")):
         yield (
             f"Time of {rows} over random rows",
@@ -64,4 +82,36 @@ def table(results: Results) -> str:
     return time_table(results, GROUPS["All"], rates_at=max(batches_of(results)))
 
 
-VIEWS: Views = {"summary": summary, "times": table}
+def _comparison(result: dict[str, Any]) -> tuple[str, float | None]:
+    for name, ratio in result["details"].items():
+        if name.startswith(OVER):
+            return name.capitalize(), ratio
+    return "Speed-up over torch", speed_up(result)
+
+
+def step_table(results: Results) -> str:
+    """Each time, with its ratio in brackets."""
+    results = {key: result for key, result in results.items() if key[0].startswith(PREFIX)}
+    batches, rows = batches_of(results), {}
+    for (case, batch), result in results.items():
+        if not case.endswith(LARGER):
+            title, ratio = _comparison(result)
+            row = rows.setdefault(case, [case.removeprefix(PREFIX), title, *[""] * len(batches)])
+            cell = microseconds(result["us"]) + (f" ({ratio:.2f})" if ratio else "")
+            row[2 + batches.index(batch)] = cell
+    return markdown(["Case", "Ratio", *(f"Batch {batch}" for batch in batches)], rows.values())
+
+
+def growth_table(results: Results) -> str:
+    """At ten times the vocabulary and the history, over the usual size."""
+    rows = []
+    for (case, batch), large in results.items():
+        name = case.removesuffix(LARGER)
+        if name != case and (usual := results.get((name, batch))):
+            memory = [some["details"].get(MEGABYTES) for some in (usual, large)]
+            megabytes = [f"{size:.1f}" if size else "" for size in memory]
+            rows.append([name.removeprefix(PREFIX), f"{large['us'] / usual['us']:.1f}", *megabytes])
+    return markdown(["Case", "Time grows by", "MB allocated", "MB at ten times"], rows)
+
+
+VIEWS: Views = {"summary": summary, "times": table, "step": step_table, "growth": growth_table}
