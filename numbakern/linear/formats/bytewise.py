@@ -5,9 +5,9 @@ from typing import Any
 from llvmlite import ir
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Lanes, i8, i64, u32
+from numbakern.runtime.lang import Lanes, i8, i64, u16, u32
 
-_Bytes = nl.Vec(i8, 4 * nl.LANES)
+_Bytes, _Shorts = nl.Vec(i8, 4 * nl.LANES), nl.Vec(u16, 2 * nl.LANES)
 
 
 @nl.device_function
@@ -65,11 +65,17 @@ def _negate_on_gpu(word: u32, signs: u32) -> u32:
 negate = nl.device_function(_negate_on_cpu, _negate_on_gpu)
 
 
+@nl.device_function
+def _high_product(shorts: Lanes, factor: i64) -> Lanes:
+    return nl.bitcast(_Bytes, nl.resize(u16, nl.resize(u32, computed_once(shorts)) * factor >> 16))
+
+
 def _leading_digits_on_cpu(word: Lanes, power: i64) -> Lanes:
-    """By comparing with 1/3 and 2/3. An odd factor leaves a flipped top bit flipped."""
-    signed, ones = _as_bytes(word ^ 0x80808080) * power, nl.splat(_Bytes, 1)
-    digits = nl.select(signed > 85 - 128, ones, 0) + nl.select(signed > 170 - 128, ones, 0)
-    return _as_words(digits, word)
+    """Each byte is multiplied at the top of 16 bits, from where tripling it carries the digit."""
+    shorts = nl.bitcast(_Shorts, _as_bytes(word))
+    even = _high_product(shorts * (power << 8), 3)
+    odd = _high_product((shorts & 0xFF00) * power, 3 << 8)
+    return _as_words(nl.select(nl.lane_indices(_Bytes) & 1 == 0, even, odd), word)
 
 
 def _leading_digits_on_gpu(word: u32, power: i64) -> u32:

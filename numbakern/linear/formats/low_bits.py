@@ -6,7 +6,7 @@ Numbers below are words from the start of the unit.
 from typing import Any
 
 from numbakern.linear.formats import EACH_BYTE, Codes, Format, Half, Packed, packed_bit
-from numbakern.linear.formats.bytewise import leading_digits
+from numbakern.linear.formats.bytewise import computed_once, leading_digits
 from numbakern.linear.formats.k_quants import plane_field
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i64
@@ -33,11 +33,17 @@ Q2_0 = Format("q2_0", 42, 64, 18, lead=2, codes=_Q2, packed=Packed(bits=2, start
 # TQ2_0: codes in planes, as Q2_K has them (0); a half (16).
 
 
-@nl.device_function
-def _tq2_quad(unit: Any, number: i64) -> Lanes:
+def _tq2_quad_on_cpu(unit: Any, number: i64) -> Lanes:
+    """With the mask first, it needs no load of its own: AVX2 cannot shift a word in memory."""
+    shift = 2 * (number >> 3 & 3)
+    return computed_once(unit[8 * (number >> 5) + (number & 7)] & 3 * EACH_BYTE << shift) >> shift
+
+
+def _tq2_quad_on_gpu(unit: Any, number: i64) -> Lanes:
     return plane_field(unit, 0, 2, number)
 
 
+_tq2_quad = nl.device_function(_tq2_quad_on_cpu, _tq2_quad_on_gpu)
 TQ2_0 = Format("tq2_0", 35, 256, 66, codes=Codes(_tq2_quad, 0, 3, Half(64), centre=1))
 
 
