@@ -25,22 +25,26 @@ def ggml_grid(name: str) -> np.ndarray:
     return kind.grid[0, 0].astype(np.int64)
 
 
-def _index_at(builder: Any, pair: Any, shift: Any) -> Any:
-    index = builder.lshr(builder.trunc(pair, _I32), builder.trunc(shift, _I32))
-    return builder.and_(index, _I32(0xFFFF))
+def _index_in(builder: Any, pair: Any, which: Any) -> Any:
+    shift = builder.shl(builder.trunc(which, _I32), _I32(4))
+    return builder.and_(builder.lshr(builder.trunc(pair, _I32), shift), _I32(0xFFFF))
 
 
-def _split_lanes(builder: Any, pairs: Any) -> Iterator[Any]:
-    """Indices leave the vector four at a time, and integer units, which are idle, split them.
+def _indices_in(builder: Any, pairs: Any, which: Any) -> Iterator[Any]:
+    """Four lanes' indices leave the vector at a time, and integer units, which idle, split them.
 
     That is faster than AVX2's gather, and than storing the indices to load them one by one.
     """
-    fours = builder.bitcast(pairs, ir.VectorType(_I64, nl.LANES // 2))
-    for number in range(nl.LANES // 2):
-        four = opaque(builder, builder.extract_element(fours, _I32(number)))
+    shorts = builder.bitcast(pairs, ir.VectorType(ir.IntType(16), 2 * nl.LANES))
+    apart = [(at & ~7) + 2 * (at & 3) + (at >> 2 & 1) for at in range(2 * nl.LANES)]
+    fours = opaque(builder, nl.pick_lanes(builder, shorts, apart))
+    fours = builder.bitcast(fours, ir.VectorType(_I64, nl.LANES // 2))
+    for first in range(0, nl.LANES // 2, 2):
+        four = opaque(builder, builder.extract_element(fours, builder.add(which, _I64(first))))
         # A rotation leaves its source in place, where a shift would need a copy.
         rotated = nl.call_llvm(builder, "llvm.fshl.i64", _I64, [four, four, _I64(32)])
-        yield from (four, opaque(builder, rotated))
+        for pair in (four, opaque(builder, rotated)):
+            yield from (_index_in(builder, pair, _I64(half)) for half in (0, 1))
 
 
 def _load_vector(builder: Any, table: Any, indices: list[Any]) -> Any:
@@ -69,21 +73,21 @@ def _load_wide(builder: Any, table: Any, indices: list[Any], word: Any) -> Any:
 
 
 def _make_gather(words: Callable[[], np.ndarray]) -> Any:
-    """Make ``gather(pairs, shift, word)``, for the 16-bit index at bit `shift` of each lane."""
+    """Make ``gather(pairs, which, word)``, for the first or second 16-bit index of each lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (pairs, shift, word), width = args, words().shape[1]
+        (pairs, which, word), width = args, words().shape[1]
         table = nl.constant_words(builder, words().ravel().tolist())
         if not isinstance(signature.return_type, nl.Vec):
-            start = builder.mul(_index_at(builder, pairs, shift), _I32(width))
+            start = builder.mul(_index_in(builder, pairs, which), _I32(width))
             return builder.load(builder.gep(builder.gep(table, [start]), [word]))
-        indices = [_index_at(builder, pair, shift) for pair in _split_lanes(builder, pairs)]
+        indices = list(_indices_in(builder, pairs, which))
         if width == 1:
             return _load_vector(builder, table, indices)
         return _load_wide(builder, table, indices, word)
 
     @nl.intrinsic
-    def gather(pairs: Any, shift: Any, word: Any) -> nl.Typed:
+    def gather(pairs: Any, which: Any, word: Any) -> nl.Typed:
         return pairs(pairs, i64, i64) if isinstance(pairs, nl.Vec) else u32(i64, i64, i64), emit
 
     return gather
@@ -111,7 +115,7 @@ class LargeGrid:
             byte = stride * (entry & ~1)
             lows = byte_of(unit[byte >> 2], byte) | byte_of(unit[byte >> 2], byte + stride) << 16
             highs = high_bits(unit, entry & ~1) << 8 | high_bits(unit, entry | 1) << 24
-            return gather(lows | highs, 16 * (entry & 1), word)
+            return gather(lows | highs, entry & 1, word)
 
         def read_on_gpu(unit: Any, entry: i64, word: i64) -> u32:
             return read_staged(unit, stride * entry, high_bits(unit, entry))
