@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -54,8 +54,8 @@ def _load_vector(builder: Any, table: Any, indices: list[Any]) -> Any:
     return found
 
 
-def _load_wide(builder: Any, table: Any, indices: list[Any], word: Any) -> Any:
-    """A word of two-word entries. In this order, one shuffle puts each word in its lane."""
+def _load_entries(builder: Any, table: Any, indices: list[Any], word: Any) -> Any:
+    """A word of each lane's entry. In this order, one shuffle puts each word in its lane."""
     entries, lanes = builder.bitcast(table, ir.DoubleType().as_pointer()), range(nl.LANES)
     early, late = (
         _load_vector(builder, entries, [indices[lane] for lane in lanes if lane & 2 == bit])
@@ -72,19 +72,15 @@ def _load_wide(builder: Any, table: Any, indices: list[Any], word: Any) -> Any:
     return builder.bitcast(chosen, nl.WordVec.llvm)
 
 
-def _make_gather(words: Callable[[], np.ndarray]) -> Any:
+def _make_gather(words: Callable[[], list[int]]) -> Any:
     """Make ``gather(pairs, which, word)``, for the first or second 16-bit index of each lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (pairs, which, word), width = args, words().shape[1]
-        table = nl.constant_words(builder, words().ravel().tolist())
-        if not isinstance(signature.return_type, nl.Vec):
-            start = builder.mul(_index_in(builder, pairs, which), _I32(width))
-            return builder.load(builder.gep(builder.gep(table, [start]), [word]))
-        indices = list(_indices_in(builder, pairs, which))
-        if width == 1:
-            return _load_vector(builder, table, indices)
-        return _load_wide(builder, table, indices, word)
+        table, (pairs, which, word) = nl.constant_words(builder, words()), args
+        if isinstance(signature.return_type, nl.Vec):
+            return _load_entries(builder, table, list(_indices_in(builder, pairs, which)), word)
+        start = builder.mul(_index_in(builder, pairs, which), _I32(2))
+        return builder.load(builder.gep(builder.gep(table, [start]), [word]))
 
     @nl.intrinsic
     def gather(pairs: Any, which: Any, word: Any) -> nl.Typed:
@@ -93,31 +89,43 @@ def _make_gather(words: Callable[[], np.ndarray]) -> Any:
     return gather
 
 
-class LargeGrid:
-    """A grid of over 256 entries, each of eight weights.
+class Entries(NamedTuple):
+    """How a grid's entries of eight weights become codes, and are stored.
 
-    ``pack(grid, on_gpu)`` makes its words: [entries, 1], or on the CPU also [entries, 2].
-    ``read(unit, entry, word)`` gives that word of the entry whose index is the unit's byte
-    ``stride * entry``, topped by ``high_bits(unit, entry)``. On a GPU, the whole block must first
-    call ``stage()``.
+    A CPU has a byte for each code. A GPU has a word for all eight, which halves its reads of shared
+    memory.
     """
 
-    def __init__(
-        self, name: str, entries: int, pack: Callable[..., Any], stride: int, high_bits: Any
-    ) -> None:
-        words = functools.cache(lambda on_gpu: pack(ggml_grid(name), on_gpu))
-        gather = _make_gather(lambda: words(False))
-        self.stage, read_staged = staged_table(entries, 1, lambda: words(True).ravel().tolist())
-        read_staged = nl.device_function(read_staged)
+    #: These take an array [entries, 8]: ggml's grid, and then the codes.
+    to_codes: Callable[[np.ndarray], np.ndarray]
+    pack: Callable[[np.ndarray], np.ndarray]
+    #: ``unpack(word, half)`` gives the first or the second quad.
+    unpack: Callable[..., Any]
 
-        def read_on_cpu(unit: Any, entry: i64, word: i64) -> Lanes:
+
+class LargeGrid:
+    """A grid of over 256 entries, of which ``read(unit, number)`` gives a quad's codes.
+
+    An entry's index is the unit's byte ``stride * entry``, topped by ``high_bits(unit, entry)``. On
+    a GPU, the whole block must first call ``stage()``.
+    """
+
+    def __init__(self, name: str, size: int, entries: Entries, stride: int, high_bits: Any) -> None:
+        codes = functools.cache(lambda: entries.to_codes(ggml_grid(name)))
+        gather = _make_gather(lambda: codes().astype(np.uint8).ravel().view("<u4").tolist())
+        self.stage, read_staged = staged_table(size, 1, lambda: entries.pack(codes()).tolist())
+        read_staged, unpack = nl.device_function(read_staged), entries.unpack
+
+        def read_on_cpu(unit: Any, number: i64) -> Lanes:
             """Two neighbouring entries share the work on their indices."""
-            byte = stride * (entry & ~1)
-            lows = byte_of(unit[byte >> 2], byte) | byte_of(unit[byte >> 2], byte + stride) << 16
-            highs = high_bits(unit, entry & ~1) << 8 | high_bits(unit, entry | 1) << 24
-            return gather(lows | highs, entry & 1, word)
+            first = number >> 1 & ~1
+            word, byte = unit[stride * first >> 2], stride * first
+            lows = byte_of(word, byte) | byte_of(word, byte + stride) << 16
+            highs = high_bits(unit, first) << 8 | high_bits(unit, first | 1) << 24
+            return gather(lows | highs, number >> 1 & 1, number & 1)
 
-        def read_on_gpu(unit: Any, entry: i64, word: i64) -> u32:
-            return read_staged(unit, stride * entry, high_bits(unit, entry))
+        def read_on_gpu(unit: Any, number: i64) -> u32:
+            entry = number >> 1
+            return unpack(read_staged(unit, stride * entry, high_bits(unit, entry)), number & 1)
 
         self.read = nl.device_function(read_on_cpu, read_on_gpu)

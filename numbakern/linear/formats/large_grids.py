@@ -10,7 +10,7 @@ import numpy as np
 
 from numbakern.linear.formats import EACH_BYTE, Codes, Format, Half, Packed, packed_bit
 from numbakern.linear.formats.bytewise import computed_once, negate
-from numbakern.linear.formats.grids import LargeGrid
+from numbakern.linear.formats.grids import Entries, LargeGrid
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, f32, i64, u32
 
@@ -20,38 +20,27 @@ _MAGNITUDES = 8, 25, 43
 _MAGNITUDES_WORD = int.from_bytes(bytes(_MAGNITUDES), "little")
 
 
-def _pack_magnitudes(grid: np.ndarray, on_gpu: bool) -> np.ndarray:
-    """A GPU has a nibble for each, which halves its reads of shared memory. A CPU has a byte."""
-    if not on_gpu:
-        return grid.astype(np.uint8).view("<u4")
-    return (np.searchsorted(_MAGNITUDES, grid) << 4 * np.arange(8)).sum(axis=1, keepdims=True)
+def _pack_magnitudes(codes: np.ndarray) -> np.ndarray:
+    return (np.searchsorted(_MAGNITUDES, codes) << 4 * np.arange(8)).sum(axis=1)
 
 
-def _magnitudes_on_cpu(word: Lanes, number: i64) -> Lanes:
-    return word
+@nl.device_function
+def _unpack_magnitudes(nibbles: u32, half: i64) -> u32:
+    return nl.permute(_MAGNITUDES_WORD, 0, nibbles >> 16 * half)
 
 
-def _magnitudes_on_gpu(word: u32, number: i64) -> u32:
-    return nl.permute(_MAGNITUDES_WORD, 0, word >> 16 * (number & 1))
-
-
-_magnitudes = nl.device_function(_magnitudes_on_cpu, _magnitudes_on_gpu)
+_IQ2_ENTRIES = Entries(lambda grid: grid, _pack_magnitudes, _unpack_magnitudes)
 
 
 def _iq2(grid: LargeGrid, signs: Callable[..., Any], scales: int) -> Codes:
     """Two words at `scales` have a nibble for each part, and the block's half follows them."""
-    read = grid.read
-
-    @nl.device_function
-    def quad(unit: Any, number: i64) -> Lanes:
-        return _magnitudes(read(unit, number >> 1, number & 1), number)
 
     @nl.device_function
     def part_scale(unit: Any, part: i64) -> Lanes:
         return (unit[scales + (part >> 3)] >> 4 * (part & 7) & 0xF) << 1 | 1
 
     scale, ends = Half(4 * scales + 8, times=1 / 8), (_MAGNITUDES[0], _MAGNITUDES[-1])
-    return Codes(quad, *ends, scale, part_scale=part_scale, parts=2, grid=grid, signs=signs)
+    return Codes(grid.read, *ends, scale, part_scale=part_scale, parts=2, grid=grid, signs=signs)
 
 
 # IQ2_XS: 16 bits for each entry, of a 9-bit index below seven signs (0); part scales (16).
@@ -82,7 +71,7 @@ def _iq2_xs_signs(unit: Any, number: i64, word: Lanes) -> Lanes:
     return negate(word, _with_parity(seven * 0x01020408, seven) << 4 - 4 * (number & 1))
 
 
-_IQ2_XS = _iq2(LargeGrid("IQ2_XS", 512, _pack_magnitudes, 2, _iq2_xs_high_bit), _iq2_xs_signs, 16)
+_IQ2_XS = _iq2(LargeGrid("IQ2_XS", 512, _IQ2_ENTRIES, 2, _iq2_xs_high_bit), _iq2_xs_signs, 16)
 IQ2_XS = Format("iq2_xs", 17, 256, 74, lead=2, codes=_IQ2_XS)
 
 
@@ -107,7 +96,7 @@ def _iq2_s_signs_on_gpu(unit: Any, number: i64, word: u32) -> u32:
 
 
 _iq2_s_signs = nl.device_function(_iq2_s_signs_on_cpu, _iq2_s_signs_on_gpu)
-_IQ2_S = _iq2(LargeGrid("IQ2_S", 1024, _pack_magnitudes, 1, _iq2_s_high_bits), _iq2_s_signs, 18)
+_IQ2_S = _iq2(LargeGrid("IQ2_S", 1024, _IQ2_ENTRIES, 1, _iq2_s_high_bits), _iq2_s_signs, 18)
 IQ2_S = Format("iq2_s", 22, 256, 82, lead=2, codes=_IQ2_S, packed=Packed(bits=1, start=8, stop=16))
 
 
@@ -117,20 +106,27 @@ IQ2_S = Format("iq2_s", 22, 256, 82, lead=2, codes=_IQ2_S, packed=Packed(bits=1,
 _IQ1_STEP, _IQ1_CENTRE = -1 / 8, 9
 
 
-def _pack_ternary(grid: np.ndarray, on_gpu: bool) -> np.ndarray:
-    """The first quad lies in bits 3 and 4 of each byte, where codes need it, below the second."""
-    return (1 - grid << np.array([3, 11, 19, 27, 5, 13, 21, 29])).sum(axis=1, keepdims=True)
+def _pack_eights(codes: np.ndarray) -> np.ndarray:
+    """The first quad lies as it is in bits 3 and 4 of each byte, and the second above it."""
+    return (codes << np.array([0, 8, 16, 24, 2, 10, 18, 26])).sum(axis=1)
+
+
+@nl.device_function
+def _unpack_eights(word: u32, half: i64) -> u32:
+    return u32(word >> 2 * half & 0x18181818)
+
+
+_IQ1_ENTRIES = Entries(lambda grid: 8 * (1 - grid), _pack_eights, _unpack_eights)
 
 
 def _iq1(high_bits: Callable[..., Any], sign: Callable[..., Any], scale: Any) -> Codes:
     """Both functions take the unit and an entry, whose index starts with a byte (0)."""
-    grid = LargeGrid("IQ1_S", 2048, _pack_ternary, 1, high_bits)
+    grid = LargeGrid("IQ1_S", 2048, _IQ1_ENTRIES, 1, high_bits)
     read = grid.read
 
     @nl.device_function
     def quad(unit: Any, number: i64) -> Lanes:
-        eights = read(unit, number >> 1, 0) >> 2 * (number & 1) & 0x18181818
-        return eights | sign(unit, number >> 1) * 0x02020202
+        return read(unit, number) | sign(unit, number >> 1) * 0x02020202
 
     return Codes(quad, 0, 2 * _IQ1_CENTRE, scale, centre=_IQ1_CENTRE, grid=grid)
 
