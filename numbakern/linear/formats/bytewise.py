@@ -3,6 +3,8 @@
 from typing import Any
 
 from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, type_callable
 
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, i8, i64, u16, u32
@@ -34,10 +36,13 @@ def opaque(builder: Any, value: Any) -> Any:
     return builder.call(nothing, [value], attrs=("readnone", "nounwind")) if nl.X86 else value
 
 
-@nl.intrinsic
-def computed_once(word: Any) -> nl.Typed:
-    """The same word. LLVM would otherwise repeat the steps that make it within each of its uses."""
-    return word(word), lambda context, builder, signature, args: opaque(builder, args[0])
+def computed_once(word: Lanes) -> Lanes:
+    """The same word. LLVM would otherwise reorder the steps that make it, or repeat them."""
+    return word  # in Python, where the quantizer reads a description
+
+
+type_callable(computed_once)(lambda context: lambda word: word)
+lower_builtin(computed_once, types.Any)(lambda context, builder, _, args: opaque(builder, args[0]))
 
 
 @nl.intrinsic
