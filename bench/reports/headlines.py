@@ -53,7 +53,7 @@ HEADLINES = {
     ("generate-zen3", "llama.cpp"): [
         Headline("Generating text with `generate.py`", "generation"),
     ],
-    ("quantizing-zen4", "ggml"): [
+    ("quantizing-zen3", "ggml"): [
         Headline("Quantizing to the K types", r"quantize q\d_k"),
         Headline("Quantizing to Q4_0, Q4_1, Q5_0 and Q5_1", "quantize q[45]_[01]"),
     ],
