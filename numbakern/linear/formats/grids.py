@@ -84,7 +84,8 @@ def _make_gather(words: Callable[[], list[int]]) -> Any:
 
     @nl.intrinsic
     def gather(pairs: Any, which: Any, word: Any) -> nl.Typed:
-        return pairs(pairs, i64, i64) if isinstance(pairs, nl.Vec) else u32(i64, i64, i64), emit
+        kind: Any = pairs if isinstance(pairs, nl.Vec) else u32
+        return kind(kind, i64, i64), emit
 
     return gather
 
