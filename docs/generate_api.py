@@ -1,4 +1,4 @@
-"""Write api.md from the public names' signatures and docstrings. It needs torch."""
+"""Write api.md from the public names' signatures and docstrings. It needs the torch extra."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).with_name("api.md")
-_MODULES = ("numbakern", "numbakern.sampling", "numbakern.cache", "numbakern.distributed")
+_PARTS = "sampling", "cache", "distributed", "torch"
+_MODULES = "numbakern", *(f"numbakern.{part}" for part in _PARTS)
 _SECTION = re.compile(r"^(Args|Returns|Raises|Example):\n((?:    .*\n?)+)", re.MULTILINE)
 _OPENING = """\
 # API reference
@@ -35,7 +36,7 @@ def _section(match: re.Match[str]) -> str:
     if title == "Example":
         return f"```pycon\n{body}\n```\n"
     if title == "Args":
-        return re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.MULTILINE) + "\n"
+        return re.sub(r"^([*\w]+):", r"- `\1`:", body, flags=re.MULTILINE) + "\n"
     return f"{title}: {body}\n"
 
 
@@ -51,8 +52,10 @@ def _entry(name: str, value: Any, depth: int) -> Iterator[str]:
     yield _description(value)
     ours = [base for base in getattr(value, "__mro__", ()) if "numbakern" in base.__module__]
     for member in dict.fromkeys(member for base in ours for member in vars(base)):
-        if not member.startswith("_") and member not in getattr(value, "_fields", ()):
-            yield from _entry(f"{name}.{member}", getattr(value, member), depth + 1)
+        attribute = getattr(value, member)
+        is_described = inspect.isroutine(attribute) or isinstance(attribute, property)
+        if is_described and not member.startswith("_") and attribute.__doc__:
+            yield from _entry(f"{name}.{member}", attribute, depth + 1)
 
 
 def text() -> str:

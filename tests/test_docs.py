@@ -72,7 +72,8 @@ def test_the_worked_kernel_compiles_for_a_gpu(worked_example):
     assert to_cubin(worked_example["norms_on_gpu"].ptx((9, 0)), (9, 0)).startswith(b"\x7fELF")
 
 
-def test_the_api_reference_has_the_docstrings(torch):
+def test_the_api_reference_has_the_docstrings():
+    pytest.importorskip("transformers")
     generator = runpy.run_path(str(ROOT / "docs" / "generate_api.py"))
     written = generator["PAGE"].read_text(encoding="utf-8")
     assert written == generator["text"](), "run python docs/generate_api.py"
