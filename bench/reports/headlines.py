@@ -53,6 +53,13 @@ HEADLINES = {
     ("generate-zen3", "llama.cpp"): [
         Headline("Generating text with `generate.py`", "generation"),
     ],
+    ("experts-avx2", "ggml"): [
+        Headline("A layer of experts, 1 token", ".*", [1]),
+        Headline("A layer of experts, 256 tokens", ".*", [256]),
+    ],
+    ("models-zen3", "The same in bfloat16"): [
+        Headline("Generating with transformers, Q4_K", ".*generating"),
+    ],
     ("quantizing-zen3", "ggml"): [
         Headline("Quantizing to the K types", r"quantize q\d_k"),
         Headline("Quantizing to Q4_0, Q4_1, Q5_0 and Q5_1", "quantize q[45]_[01]"),
@@ -69,6 +76,10 @@ HEADLINES = {
     ("cache-zen4", "The faster of torch and FBGEMM"): [
         Headline("Pooling INT8 rows from resident tables", "resident int8"),
     ],
+    ("cache-zen3", "The faster of torch and FBGEMM"): [
+        Headline("Pooling INT8 rows from resident tables", "one large table"),
+        Headline("Encoding floats as INT8 rows", "from_float int8"),
+    ],
     ("calls-h100", "torch's `linear`"): [
         Headline("An eager call of a tiny quantized product", "quantized_linear, one token"),
     ],
@@ -81,6 +92,8 @@ HEADLINES = {
 def _speed_up(result: dict[str, Any]) -> float | None:
     if result["family"] == "generate":
         return result["tokens_per_s"] / result["peer_tokens_per_s"]
+    if result["family"] == "models":
+        return result["tokens_per_s"] / result["bfloat16_tokens_per_s"]
     peer_us = result["unit_us" if result["family"] == "calls" else "peer_us"]
     return peer_us / result["us"] if peer_us else None
 
