@@ -1,5 +1,6 @@
 """A planned call gives what the ordinary Python gives, errors included."""
 
+import contextlib
 import gc
 import inspect
 import weakref
@@ -16,7 +17,8 @@ from tests.cache.caches import numbered_table
 
 #: These make objects or wait for the device, and take far longer than their checks.
 UNPLANNED = {"quantize", "QuantizedMatrix", "from_float", "from_torch_prepacked", "EmbeddingTable"}
-UNPLANNED |= {"EmbeddingCache", "estimate_nbytes", "update"}
+UNPLANNED |= {"EmbeddingCache", "EmbeddingCache, pruned", "estimate_nbytes", "QuantizedExperts"}
+UNPLANNED |= {"update", "invalidate", "warm"}
 LOGITS = np.random.default_rng(0).standard_normal((40, 70), np.float32)
 
 
@@ -35,9 +37,12 @@ def contexts(monkeypatch):
     return made
 
 
-def ordinary(function):
-    owner = getattr(function, "__self__", None)
-    return function.__wrapped__ if owner is None else function.__wrapped__.__get__(owner)
+@contextlib.contextmanager
+def without_plans():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plans.Plans, "is_due", lambda self: False)
+        patch.setattr(plans.Plans, "__iter__", lambda self: iter(()))
+        yield
 
 
 def settle(device, call):
@@ -57,8 +62,9 @@ def test_every_function_gets_a_plan_that_agrees(device, name, kind, contexts, re
         def convert(array):
             return torch.tensor(array.copy(), device=device.name)
 
-    is_unique = function is nk.cache.get_unique_indices  # whose tail `outcome` must cut off
-    expected = outcome(function if is_unique else ordinary(function), converted(arguments, convert))
+    with without_plans():
+        expected = outcome(function, converted(arguments, convert))
+    assert contexts
     forms = [{}]
     for key in OUTPUTS & {*inspect.signature(function).parameters}:
         forms.append({key: function(**converted(arguments, convert))})
@@ -113,7 +119,7 @@ def test_samples_and_errors_agree_as_arguments_change(device, data):
             value = device.array(np.ones(data.draw(st.integers(0, 4)), np.int32))
         if name != "seed" or value is not None:
             settings = base | {name: value}
-            expected = result_or_error(ordinary(nk.sample), values, **settings)
+            expected = result_or_error(nk.sample.__wrapped__, values, **settings)
             assert result_or_error(nk.sample, values, **settings) == expected
 
 
@@ -123,7 +129,7 @@ def test_products_agree_as_the_batch_changes(device, tokens):
     w = nk.quantize(device.array(rng.standard_normal((50, 512))), "q4_k")
     x = device.array(rng.standard_normal((70, 512), np.float32))
     for count in tokens:
-        expected = ordinary(nk.quantized_linear)(x[:count], w).tolist()
+        expected = nk.quantized_linear.__wrapped__(x[:count], w).tolist()
         assert nk.quantized_linear(x[:count], w).tolist() == expected
 
 
