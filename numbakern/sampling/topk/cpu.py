@@ -35,6 +35,8 @@ from numbakern.sampling.topk import (
 )
 from numbakern.sampling.weighting import Weighting
 
+#: More bins would take longer to clear and add up than they save in ranking.
+_BINS_PER_KEY = 2
 _candidate_weights = nl.local_array(f32, MAX_CANDIDATES)
 _Keys = nl.Vec(i64, 4)
 _bin_ends, _binned_keys = nl.local_array(u16, SORTING_BINS), nl.local_array(i64, MAX_GATHERED + 4)
@@ -72,21 +74,23 @@ def _sort(row: Row, work: Work, count: i32, sorting: Sorting) -> Pointer[i64]:
     ends, binned, start, lowest = _bin_ends(), _binned_keys(), 0, sorting.top
     for at in nl.span(0, count, 1):
         lowest = min(lowest, work.gathered[at])
-    sorting = sorting_between(lowest, sorting.top)
-    for number in range(SORTING_BINS):
+    sorting, bins = sorting_between(lowest, sorting.top), SORTING_BINS
+    while bins > 2 * _BINS_PER_KEY * max(count, 1):
+        sorting, bins = Sorting(sorting.top, i32(sorting.shift + 1)), bins >> 1
+    for number in range(bins):
         ends[number] = 0
     for at in nl.span(0, count, 1):
-        ends[sorting_bin(sorting, work.gathered[at])] += 1
-    for number in range(SORTING_BINS):
+        ends[min(sorting_bin(sorting, work.gathered[at]), bins - 1)] += 1
+    for number in range(bins):
         ends[number], start = start, start + ends[number]
     for at in nl.span(0, count, 1):
-        number = sorting_bin(sorting, work.gathered[at])
+        number = min(sorting_bin(sorting, work.gathered[at]), bins - 1)
         binned[ends[number]] = work.gathered[at]
         ends[number] += 1
     for at in range(count, count + 4):
         binned[at] = -1
     for at in nl.span(0, count, 1):
-        number = sorting_bin(sorting, binned[at])
+        number = min(sorting_bin(sorting, binned[at]), bins - 1)
         _rank(work, binned, binned[at], ends[number - 1] if number else 0, ends[number])
     return work.gathered
 
