@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from numbakern.runtime.dtypes import BFLOAT16
+from numbakern.runtime.dtypes import BFLOAT16, INTEGERS
 from numbakern.runtime.host.buffer import Array, Buffer
 from numbakern.runtime.host.dlpack import ON_GPU, ON_HOST, from_host_dlpack
-from numbakern.runtime.host.tracing import fixed, pure
+from numbakern.runtime.host.tracing import fixed, pure, unguarded
 
 
 def is_torch(value: Any) -> bool:
@@ -31,7 +31,8 @@ def is_on_gpu(name: str, value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return False
     if is_torch(value):
-        if value.layout != sys.modules["torch"].strided:
+        # A plan needs no guard for this: it asks for the data pointer, which only these have.
+        if unguarded(value).layout != sys.modules["torch"].strided:
             raise TypeError(f"{name} is a {value.layout} tensor; expected a dense one")
         if value.is_cpu:
             return False
@@ -71,7 +72,7 @@ def _dtype_of_tensor(name: str, tensor: Any) -> np.dtype:
 
 def tensor_buffer(name: str, tensor: Any) -> Buffer:
     dtype = _dtype_of_tensor(name, tensor)
-    if tensor.is_neg():
+    if dtype not in INTEGERS and tensor.is_neg():  # the imaginary part of a conjugate
         tensor = tensor.resolve_neg()
     buffer = Buffer(tensor.data_ptr(), tuple(tensor.shape), dtype, tensor)
     if not buffer.address and buffer.size:

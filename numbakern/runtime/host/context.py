@@ -111,10 +111,11 @@ class Context(ABC):
         """See the argument `value` without a copy. It must be on this device."""
 
     def _view_tensor(self, name: str, tensor: Any) -> Buffer:
-        if tensor.requires_grad and self.read(sys.modules["torch"].is_grad_enabled):
+        buffer, is_enabled = tensor_buffer(name, tensor), sys.modules["torch"].is_grad_enabled
+        if buffer.dtype not in INTEGERS and tensor.requires_grad and self.read(is_enabled):
             self.forgo_plan()
             self._differentiated.append(tensor)
-        return tensor_buffer(name, tensor)
+        return buffer
 
     @abstractmethod
     def is_writable(self, value: Array, buffer: Buffer) -> bool:

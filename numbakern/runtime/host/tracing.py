@@ -227,6 +227,11 @@ def fixed(value: Any) -> Any:
     return value._value
 
 
+def unguarded(value: Any) -> Any:
+    """The plain value, for a check that other guards imply. A trace keeps nothing of it."""
+    return value._known() if type(value) is Symbol else value
+
+
 def pure(function: Function) -> Function:
     """Decorate a function without effects, which a trace calls instead of looking into it."""
 

@@ -173,3 +173,13 @@ def test_torch_compile_runs_a_call_that_has_no_operator_between_its_graphs(devic
     with torch.inference_mode():
         for rows in (2, 3, 4):
             assert compiled(torch.eye(rows, 32, device=device.name)).tolist() == [1, 2, 3, 4][:rows]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", ["to_sparse", "to_sparse_csr", "to_mkldnn"])
+def test_a_plan_refuses_tensors_that_are_not_dense(torch, layout):
+    for rows in (LOGITS, LOGITS[:0]):
+        for _ in range(3):
+            nk.sampling.softmax(torch.tensor(rows))
+        with pytest.raises(TypeError, match="expected a dense one"):
+            nk.sampling.softmax(getattr(torch.tensor(rows), layout)())
