@@ -195,11 +195,6 @@ def _make_add_tile(row_type: int) -> Callable[..., Any]:
     return add_tile
 
 
-_add_fp32, _add_fp16, _add_fp8, _add_int8, _add_int4, _add_int2, _add_int8_f32 = map(
-    _make_add_tile, (FP32, FP16, FP8, INT8, INT4, INT2, INT8_F32)
-)
-
-
 @nl.device_function
 def _prefetch_rows(addresses: Pointer[i64], count: i64, feature: Pointer[i64]) -> None:
     last_byte = min(feature[requests.ROW_BYTES], _EARLY_BYTES) - 1
@@ -231,45 +226,50 @@ def _write(pooling: Pooling, start: i64, sums: Pointer[f32], width: i64, factor:
         nl.write_float(pooling.out, start + at, sums[at] * factor)
 
 
-@jit.CpuKernel
-def pool_bags(
-    task: i64, request: Request, pooling: Pooling, bags: i64, task_bags: i64, counters: Pointer[i64]
-) -> None:
-    """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
+@jit.variants(NAMES)
+def pool_kernel(name: str) -> jit.CpuKernel:
+    """One kernel for all row types would take most of a first lookup's time to compile."""
+    row_type = NAMES.index(name)
+    add_tile = _make_add_tile(row_type)
 
-    pooling.out: [batch, columns], or [positions, columns] without pooling. A task owns `task_bags`
-    bags, and their parts of the result. With a cache's `counters`, it first finds their addresses.
-    """
-    sums, end_bag = _sums(), min((task + 1) * task_bags, bags)
-    feature, first, _, _, _ = describe_bag(request, pooling, task * task_bags)
-    if nl.address_of(counters):
-        end = end_bag if pooling.mode == UNPOOLED else request.starts[end_bag]
-        probe_resident_rows(request, first, end, counters)
-    _prefetch_rows(request.addresses + first, min(request.positions - first, _FAR_ROWS), feature)
-    for bag in range(task * task_bags, end_bag):
-        feature, first, end, start, factor = describe_bag(request, pooling, bag)
-        row_type = feature[requests.ROW_TYPE]
-        for column in nl.span(0, feature[requests.DIM], _TILE_COLUMNS):
-            width = min(feature[requests.DIM] - column, _TILE_COLUMNS)
-            for at in nl.span(0, width, nl.LANES):
-                nl.store(sums + at, nl.splat(nl.FloatVec, 0))
-            for position in range(first, end, _TILE_ROWS):
-                tile = _tile_at(request, pooling, position, end, feature)
-                if row_type == INT8:
-                    _add_int8(tile, sums, column, width)
-                elif row_type == INT4:
-                    _add_int4(tile, sums, column, width)
-                elif row_type == INT2:
-                    _add_int2(tile, sums, column, width)
-                elif row_type == FP16:
-                    _add_fp16(tile, sums, column, width)
-                elif row_type == FP8:
-                    _add_fp8(tile, sums, column, width)
-                elif row_type == INT8_F32:
-                    _add_int8_f32(tile, sums, column, width)
-                else:
-                    _add_fp32(tile, sums, column, width)
-            _write(pooling, start + column, sums, width, factor)
+    @jit.CpuKernel
+    def pool_bags(
+        task: i64,
+        request: Request,
+        pooling: Pooling,
+        bags: i64,
+        task_bags: i64,
+        counters: Pointer[i64],
+    ) -> None:
+        """Embedding bag: out[bag] = factor * sum of weight * row, over the bag's positions.
+
+        pooling.out: [batch, columns], or [positions, columns] without pooling. A task owns
+        `task_bags` bags, and writes those of this row type. With a cache's `counters`, it first
+        finds the addresses for them all.
+        """
+        sums, end_bag = _sums(), min((task + 1) * task_bags, bags)
+        feature, first, _, _, _ = describe_bag(request, pooling, task * task_bags)
+        if nl.address_of(counters):
+            end = end_bag if pooling.mode == UNPOOLED else request.starts[end_bag]
+            probe_resident_rows(request, first, end, counters)
+        _prefetch_rows(
+            request.addresses + first, min(request.positions - first, _FAR_ROWS), feature
+        )
+        for bag in range(task * task_bags, end_bag):
+            feature, first, end, start, factor = describe_bag(request, pooling, bag)
+            if feature[requests.ROW_TYPE] != row_type:
+                continue
+            for column in nl.span(0, feature[requests.DIM], _TILE_COLUMNS):
+                width = min(feature[requests.DIM] - column, _TILE_COLUMNS)
+                for at in nl.span(0, width, nl.LANES):
+                    nl.store(sums + at, nl.splat(nl.FloatVec, 0))
+                for position in range(first, end, _TILE_ROWS):
+                    add_tile(
+                        _tile_at(request, pooling, position, end, feature), sums, column, width
+                    )
+                _write(pooling, start + column, sums, width, factor)
+
+    return pool_bags
 
 
 def pool_bytes(positions: int, bags: int, widest: int, mode: int) -> int:
@@ -293,4 +293,7 @@ def launch_pool(
     )
     tasks = nl.ceil_div(bags, task_bags)
     counters = nl.ABSENT if args.state.sets else args.state.counters
-    context.launch(pool_bags, tasks, nanoseconds, request, pooling, bags, task_bags, counters)
+    for name in sorted(row_types):
+        arguments = request, pooling, bags, task_bags, counters
+        context.launch(pool_kernel(name), tasks, nanoseconds, *arguments)
+        counters = nl.ABSENT
