@@ -47,7 +47,7 @@ HEADLINES = {
     ("linear-avx2", "ggml"): [
         Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
     ],
-    ("linear-example-zen4", "ggml"): [
+    ("linear-example-zen3", "ggml"): [
         Headline("The example model's small layers, 1 token", r"\w+, \d+x(192|576|1536)", [1]),
     ],
     ("generate-zen3", "llama.cpp"): [
