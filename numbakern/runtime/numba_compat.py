@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba import types
@@ -70,6 +71,36 @@ def call_compiled(
     signature = context.call_conv.get_function_type(types.none, kinds)
     function = builder.inttoptr(address, signature.as_pointer())
     context.call_conv.call_function(builder, function, types.none, kinds, values)
+
+
+def _compiler_with(library: type) -> type:
+    class Compiler(compiler.Compiler):
+        def __init__(self, typing: Any, target: Any, _: Any, *others: Any) -> None:
+            super().__init__(typing, target, library(target.codegen(), library.__name__), *others)
+
+    return Compiler
+
+
+class _SelfContained(codegen.JITCodeLibrary):
+    """Exports none of the functions that it calls.
+
+    Numba tells a factory's functions apart by a counter, which starts anew in each process. Code
+    that two processes stored could export one name for two bodies, and both would call the first.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.enable_object_caching()
+
+    def _optimize_final_module(self) -> None:
+        super()._optimize_final_module()
+        for function in self._final_module.functions:
+            if function.linkage == llvm.Linkage.linkonce_odr:
+                function.linkage = llvm.Linkage.internal
+
+
+#: For a function that is to be `serialized`.
+STORED_OPTIONS = {**KERNEL_OPTIONS, "pipeline_class": _compiler_with(_SelfContained)}
 
 
 def serialized(dispatcher: Any) -> bytes:
@@ -151,11 +182,7 @@ def _inlining_compiler() -> Any:
             self._ensure_finalized()
             return 0
 
-    class InliningCompiler(compiler.Compiler):
-        def __init__(self, typing: Any, target: Any, library: Any, *others: Any) -> None:
-            super().__init__(typing, target, OnlyForLinking(target.codegen(), "inlined"), *others)
-
-    return InliningCompiler
+    return _compiler_with(OnlyForLinking)
 
 
 def _calls_typed_once() -> contextlib.AbstractContextManager[None]:

@@ -26,7 +26,7 @@ def _compile(name: str, function: Callable[..., Any], signature: Any, callers: A
     # Stored code is found by its symbol, and a factory's variants would otherwise share one.
     function.__qualname__ = re.sub(r"\W", "_", name)
     with compiling(for_cuda=False):
-        dispatcher = numba.njit(signature, **numba_compat.KERNEL_OPTIONS, **callers)(function)
+        dispatcher = numba.njit(signature, **numba_compat.STORED_OPTIONS, **callers)(function)
         return numba_compat.serialized(dispatcher)
 
 

@@ -27,6 +27,21 @@ def test_a_second_process_compiles_nothing(device, tmp_path):
     assert run_code(code, NUMBAKERN_CACHE_DIR=tmp_path) == "[[2.0, 3.0]] False"
 
 
+def test_variants_that_different_processes_compiled_keep_their_own_helpers(tmp_path):
+    """Numba numbers functions afresh in each process, so the helpers get the same names."""
+
+    def first_chances(*dtypes):
+        code = f"""
+            import ml_dtypes, numpy as np, numbakern as nk
+            for dtype in {dtypes}:
+                print(round(float(nk.sampling.softmax(np.array([[1, 2]], dtype))[0, 0]), 2))
+        """
+        return run_code(code, NUMBAKERN_CACHE_DIR=tmp_path).split()
+
+    assert first_chances("float16") == first_chances("bfloat16") == ["0.27"]
+    assert first_chances("float16", "bfloat16") == ["0.27", "0.27"]
+
+
 @pytest.fixture
 def build_count(tmp_path, monkeypatch):
     """Asks the cache for one kernel, as a new process would, and gives the builds so far."""
