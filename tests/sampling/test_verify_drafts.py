@@ -88,6 +88,13 @@ def test_a_draft_may_share_the_seed_and_places_are_independent(device, has_probs
     assert not follows(ids[:, 0], target)
 
 
+@pytest.mark.parametrize(("token", "chance"), [(0, 0.4 / 0.7), (1, 0.3 / 0.7), (2, 0)])
+def test_acceptance_counts_all_of_the_token_that_crosses_top_p(device, token, chance):
+    rows, ids = np.log([[0.4, 0.3, 0.2, 0.1]] * 2), np.full((repeats(5000), 1), token)
+    _, accepted = verified(device, rows, ids, np.eye(4)[[token]], top_p=0.45, seed=0)
+    assert follows(accepted, np.array([1 - chance, chance]))
+
+
 @pytest.mark.parametrize("dtype", [None, *DTYPES])
 @pytest.mark.parametrize("vocabulary", [70, 128_512])
 def test_a_greedy_request_gives_the_greedy_text(device, dtype, vocabulary):

@@ -1,5 +1,6 @@
 """Attempts on the CPU. Proposals are judged in turn, each only until its fate is certain."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,9 @@ from numbakern.sampling.settings import NO_TOKEN, Draws, uniforms_for
 from numbakern.sampling.weighting import LOGITS, Weighting
 
 
-def make_rejection(
-    weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]
-) -> tuple[Any, Any]:
-    """Make `sum_kept` and `attempt`."""
+@functools.cache
+def make_kept_sums(weighting: Weighting, dtype: np.dtype) -> tuple[Any, Any]:
+    """Make `sum_kept` and `fits`."""
     read_kept, weight = make_tile_reader(weighting, dtype).kept, weighting.weight
     weights_are_dear = weighting is LOGITS
 
@@ -43,7 +43,9 @@ def make_rejection(
 
     @nl.device_function
     def fits(row: Row, work: Work, row_max: f32, cut: i64, budget: Budget) -> bool:
-        """Whether what `cut` keeps is under the budget. A split adds no more than its sum."""
+        """Whether what `cut` keeps is under any budget. A split adds no more than its sum."""
+        if budget.wanted == 0:
+            return True
         counts, ahead, unread = budget.multiplier == f32(0), 0, 0.0
         multiplier = 1.0 if counts else float(budget.multiplier)
         for split in nl.span(0, row.splits, 1):
@@ -56,6 +58,15 @@ def make_rejection(
                 unread -= row.length if counts else work.split_sums[split] * multiplier + 1
                 ahead += i64(kept_in(row, work, split, row_max, cut, counts) * multiplier + 0.5)
         return ahead < budget.wanted
+
+    return sum_kept, fits
+
+
+def make_rejection(
+    weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]
+) -> tuple[Any, Any]:
+    """Make `sum_kept` and `attempt`."""
+    sum_kept, fits = make_kept_sums(weighting, dtype)
 
     @nl.device_function
     def attempt(
@@ -74,7 +85,7 @@ def make_rejection(
             key = draw(row, work, row_max, cut, uniforms_for(draws, output, number))
             if key >= shorter:
                 shorter = key + 1
-                if budget.wanted == 0 or fits(row, work, row_max, shorter, budget):
+                if fits(row, work, row_max, shorter, budget):
                     return index_of(key), cut
         sum_kept(row, work, row_max, shorter)
         return i32(NO_TOKEN), shorter

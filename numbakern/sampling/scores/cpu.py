@@ -12,6 +12,7 @@ from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.adjustments import Adjustments
 from numbakern.sampling.cpu import launch_rows, make_steps
+from numbakern.sampling.rejection.cpu import make_kept_sums
 from numbakern.sampling.rows import GROUP, TILE, Batch, Logits, Row
 from numbakern.sampling.rows.cpu import (
     Indices,
@@ -53,10 +54,10 @@ def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
                 counts += nl.select(nl.load(Values, source + at) >= lowest, nl.splat(Indices, 1), 0)
         return nl.reduce_add(counts)
 
-    exact_cut = make_steps(LOGITS, dtype).exact_cut
+    exact_cut, fits = make_steps(LOGITS, dtype).exact_cut, make_kept_sums(LOGITS, dtype)[1]
     from_leaders = nl.device_function(lambda value: value)
     goes_on = nl.device_function(lambda work: work.goes_on[0] != 0)
-    return ScoringSteps(exact_cut, count_kept, from_leaders, _go_on_alone, goes_on)
+    return ScoringSteps(exact_cut, fits, count_kept, from_leaders, _go_on_alone, goes_on)
 
 
 @nl.device_function

@@ -76,9 +76,11 @@ def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
         return total
 
     weighed_cut = make_exact_cut(LOGITS, dtype, weighs=True)
+    # A chain takes as long as its slowest row, and a rejected one needs its cut in any case.
+    surely_fits = nl.device_function(lambda row, work, row_max, cut, budget: False)
     end_pass = nl.device_function(lambda work: nl.sync_cluster())
     goes_on = nl.device_function(lambda work: True)
-    return ScoringSteps(weighed_cut, count_kept, _from_leaders, end_pass, goes_on)
+    return ScoringSteps(weighed_cut, surely_fits, count_kept, _from_leaders, end_pass, goes_on)
 
 
 @jit.variants(KERNEL_FLOATS)

@@ -26,6 +26,7 @@ from numbakern.sampling.scores.summary import (
     REJECTED,
     Summary,
     write_summary,
+    write_verdict,
 )
 from numbakern.sampling.settings import (
     LOG2_E,
@@ -44,6 +45,8 @@ from numbakern.sampling.steps import Steps
 from numbakern.sampling.weighting import LOGITS
 
 _NOTHING = LOGITS.nothing
+#: More than two sums of the same weights do, in proportion.
+_SUMS_DIFFER_BY = 2.0**-12
 
 
 class Scores(NamedTuple):
@@ -67,6 +70,9 @@ class ScoringSteps(NamedTuple):
 
     #: `exact_cut`, for any budget.
     weighed_cut: Callable[..., Any]
+    #: ``surely_fits(row, work, row_max, cut, budget)`` is true only if what `cut` keeps is under
+    #: the budget, or that is 0. It leaves `work` as it is.
+    surely_fits: Callable[..., Any]
     #: ``count_kept(row, work, cut)`` reads the whole row, and gives the tokens that `cut` keeps.
     count_kept: Callable[..., Any]
     #: ``from_leaders(value)`` gives everyone the int32 that the threads that lead pass.
@@ -105,6 +111,21 @@ def _rank_among(keys: Pointer[i64], count: i32, key: i64) -> i32:
     return i32(low + 1 if low < count else 0)
 
 
+@nl.device_function
+def _draft_token(batch: Batch, adjustments: Adjustments, place: Place, output: i64) -> i32:
+    """The one that the row judges, or `NO_TOKEN`."""
+    if adjustments.positions == 0 or (output + 1) % adjustments.positions == 0:
+        return i32(NO_TOKEN)
+    token = nl.read_integer(adjustments.draft_ids, output - place.settings)
+    return i32(token if 0 <= token < batch.vocabulary else NO_TOKEN)
+
+
+@nl.device_function
+def _accepts_at(chance: f32, token: i32, scores: Scores, place: Place, output: i64) -> bool:
+    uniform = uniforms_for(place.draws, output, VERIFYING)[0]
+    return accepts(uniform, draft_row(scores.drafts, output - place.settings), token, chance)
+
+
 def make_score_row(
     dtype: np.dtype, steps: Steps, scoring: ScoringSteps, threads: nl.ThreadGroup
 ) -> Callable[..., Any]:
@@ -112,7 +133,7 @@ def make_score_row(
     reduce_row, sum_kept, total_weight = steps.reduce_row, steps.sum_kept, steps.total_weight
     find_candidates, filter_candidates = steps.find_candidates, steps.filter_candidates
     leads, sync, thread_rank, thread_count = steps.leads, steps.sync, threads.rank, threads.size
-    weighed_cut, count_kept, from_leaders, end_pass, goes_on = scoring
+    weighed_cut, surely_fits, count_kept, from_leaders, end_pass, goes_on = scoring
     limits_for, _, choose = make_sampler(LOGITS, steps)
     read_adjusted, read_token = make_read_adjusted(LOGITS, dtype), make_read_token(LOGITS, dtype)
     transform, weight, min_p_floor = make_transform(LOGITS), LOGITS.weight, LOGITS.min_p_floor
@@ -196,27 +217,39 @@ def make_score_row(
 
     @nl.device_function
     def verdict_on(
-        batch: Batch,
-        row: Row,
-        kept: Epilogue,
-        adjustments: Adjustments,
+        row: Row, kept: Epilogue, token: i32, scores: Scores, place: Place, output: i64
+    ) -> i32:
+        if token == NO_TOKEN:
+            return i32(NO_VERDICT)
+        value, chance = read_token(row, token), f32(0)
+        if key_of(value, token) >= kept.cut:
+            chance = weight(value, kept.row_max, row.scale) * kept.inverse_sum
+        return i32(ACCEPTED if _accepts_at(chance, token, scores, place, output) else REJECTED)
+
+    @nl.device_function
+    def surely_accepts(
+        request: Request,
+        reduced: Reduced,
+        token: i32,
         scores: Scores,
         place: Place,
         output: i64,
-    ) -> i32:
-        at = output - place.settings
-        if adjustments.positions == 0 or (output + 1) % adjustments.positions == 0:
-            return i32(NO_VERDICT)
-        token = nl.read_integer(adjustments.draft_ids, at)
-        if not 0 <= token < batch.vocabulary:
-            return i32(NO_VERDICT)
-        value, chance = read_token(row, i32(token)), f32(0)
-        if key_of(value, token) >= kept.cut:
-            chance = weight(value, kept.row_max, row.scale) * kept.inverse_sum
-        uniform = uniforms_for(place.draws, output, VERIFYING)[0]
-        return i32(
-            ACCEPTED if accepts(uniform, draft_row(scores.drafts, at), token, chance) else REJECTED
-        )
+        work: Any,
+    ) -> bool:
+        """Without finding the cut. Top-p passes its share by at most a kept token's weight."""
+        needs, row_max, (cut, floor, _, budget), _, _ = reduced
+        if token == NO_TOKEN or not needs & SKIPPING or not row_max > f32(_NOTHING):
+            return False
+        row, value = request.row, read_token(request.row, token)
+        key, own = key_of(value, token), weight(value, row_max, row.scale)
+        if not value >= floor or key < cut:
+            return False
+        most = total_weight(row, work)
+        if budget.multiplier:
+            most = nl.at_most(f32(budget.wanted) / budget.multiplier + own, most)
+        if not _accepts_at(own / (most * f32(1 + _SUMS_DIFFER_BY)), token, scores, place, output):
+            return False
+        return surely_fits(row, work, row_max, key + 1, budget)
 
     @nl.device_function
     def score_row(
@@ -240,6 +273,10 @@ def make_score_row(
         reduced, count, softmax = reduce_both(request, scored, is_shared, scores, output, work)
         if not goes_on(work):
             return
+        drafted = _draft_token(batch, adjustments, place, output)
+        if surely_accepts(request, reduced, drafted, scores, place, output, work):
+            write_verdict(scores.summaries, output, i32(ACCEPTED))
+            return
 
         is_given = nl.address_of(scores.given.data) != 0
         if is_given:
@@ -251,8 +288,10 @@ def make_score_row(
         if token != NO_TOKEN:
             key = key_of(read_token(scored, token), token)
 
-        kept = softmax
-        if nl.address_of(scores.kept_log_probs) | nl.address_of(scores.summaries):
+        kept, ends_chain = softmax, adjustments.positions != 0 and drafted == NO_TOKEN
+        if nl.address_of(scores.kept_log_probs) or (
+            nl.address_of(scores.summaries) and not ends_chain
+        ):
             highest_cut = key if scores.was_drawn else cut_above(f32(math.inf))
             kept = find_kept(request, reduced, softmax, highest_cut, work)
         rank = _rank_among(reduced.candidates, count, key) if token != NO_TOKEN else i32(0)
@@ -285,7 +324,7 @@ def make_score_row(
             found = f32(math.nan) if token == NO_TOKEN else log_prob_in(row, kept, token)
             scores.kept_log_probs[output] = found
         if nl.address_of(scores.summaries):
-            verdict = verdict_on(batch, row, kept, adjustments, scores, place, output)
+            verdict = verdict_on(row, kept, drafted, scores, place, output)
             distribution = Kept(kept.cut, kept.row_max, kept.inverse_sum)
             summary = Summary(distribution, row.scale, row.softcap, token, verdict)
             write_summary(scores.summaries, output, summary)

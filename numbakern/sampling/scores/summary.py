@@ -32,6 +32,12 @@ def write_summary(summaries: Pointer[i64], number: i64, summary: Summary) -> Non
 
 
 @nl.device_function
+def write_verdict(summaries: Pointer[i64], number: i64, verdict: i32) -> None:
+    """Nothing else is read of an accepted row."""
+    nl.cast(summaries + number * SUMMARY_WORDS, i32)[_VERDICT] = verdict
+
+
+@nl.device_function
 def read_summary(summaries: Pointer[i64], number: i64) -> Summary:
     words = summaries + number * SUMMARY_WORDS
     floats, integers = nl.cast(words, f32), nl.cast(words, i32)
