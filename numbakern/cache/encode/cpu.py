@@ -19,16 +19,15 @@ from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u16, u32
 
 _TASK_VALUES, _VALUES_PER_NANOSECOND = 1 << 17, 2
 #: Each step takes this many rows in turn, so that their long chains of arithmetic overlap.
-_TILE_ROWS = 8
-#: How many values, and how many bytes of the result, to prefetch ahead.
-_AHEAD, _CODES_AHEAD = 2048, 1024
+_TILE_ROWS = 16
+#: How many bytes of the result to prefetch ahead.
+_CODES_AHEAD = 1024
 _LANES = 16
 _Floats, _Codes, _Bytes = (nl.Vec(dtype, _LANES) for dtype in (f32, i32, u8))
 _Shorts, _Words = nl.Vec(u16, _LANES // 2), nl.Vec(u32, _LANES // 4)
 _Pairs, _Header, _Trailer = nl.Vec(f32, 2 * _TILE_ROWS), nl.Vec(u32, 1), nl.Vec(f32, 2)
-_MAGNITUDE_BITS = 2**31 - 1
-#: More than the three roundings of a value's distance from the bias, in steps, can add up to.
-_RELATIVE_ERROR = 2.0**-22
+#: More than the three or four roundings of a value's distance from the bias, in steps, add up to.
+_RELATIVE_ERROR = 2.0**-22 if nl.FUSES else 2.0**-21
 _SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
 _SMALLEST_FLOAT, _LARGEST_FLOAT = 2.0**-149, float(np.finfo(FLOAT32).max)
 #: A half's last place, and a float32's, in a value from 1 to 2.
@@ -175,19 +174,17 @@ def _write_exact_codes(
 def _write_vectors(
     rows: _Rows, row: i64, scale: f64, bias: f64, codes: Pointer[u8], bits: i64
 ) -> bool:
-    """Give whether every code is sure to be the nearest."""
+    """Give whether every code is sure to be the nearest: both ends of its error round alike."""
     source, column = nl.cast(rows.values, f32) + row * rows.dim, 0
-    inverse, worst = f32(1) / f32(scale) if scale else f32(0), nl.splat(_Codes, 0)
+    inverse, gaps = f32(1) / f32(scale) if scale else f32(0), nl.splat(_Floats, 0)
+    lesser, greater = inverse * f32(1 - _RELATIVE_ERROR), inverse * f32(1 + _RELATIVE_ERROR)
     while column < _vector_columns(rows):
-        nl.prefetch_far(source + (column + _AHEAD))
         nl.prefetch(source + (_TILE_ROWS * rows.dim + column))
         nl.prefetch(codes + (_CODES_AHEAD + (column * bits >> 3)))
         offsets = nl.load(_Floats, source + column) - f32(bias)
-        biased = nl.fma(offsets, inverse, f32(nl.ROUNDING_BIAS))
-        # As integers, magnitudes keep their order, and NaN comes last.
-        errors = nl.fma(offsets, inverse, f32(nl.ROUNDING_BIAS) - biased)
-        magnitudes = nl.bitcast(_Codes, errors) & _MAGNITUDE_BITS
-        worst = nl.select(magnitudes > worst, magnitudes, worst)
+        biased = nl.fma(offsets, lesser, f32(nl.ROUNDING_BIAS))
+        gap = nl.fma(offsets, greater, f32(nl.ROUNDING_BIAS)) - biased
+        gaps = nl.fma(gap, gap, gaps)
         nearest = nl.resize(u8, nl.bitcast(_Codes, biased))
         if bits == 8:
             nl.store(codes + column, nearest)
@@ -199,8 +196,7 @@ def _write_vectors(
             quads = quads | quads >> 6
             nl.store(codes + (column >> 2), nl.resize(u8, quads | quads >> 12))
         column += _LANES
-    doubt = f32(_RELATIVE_ERROR) * f32(1 << bits)
-    return not nl.lanes_to_bits(worst > nl.float_bits(f32(0.5) - doubt))
+    return nl.lanes_to_bits(gaps == 0) == (1 << _LANES) - 1
 
 
 @nl.device_function
