@@ -8,6 +8,8 @@ import numbakern as nk
 from tests.cache import reference
 from tests.cache.hard_rows import INTEGER_TYPES, assert_within_half_a_step, hard_rows
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.mark.parametrize(
     ("row_type", "codes", "values"),
