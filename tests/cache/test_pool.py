@@ -56,8 +56,9 @@ def test_any_mix_of_tables_matches_plain_pooling(
         tables, device=device.name, load_factor=load_factor, policy=policy, **options
     )
     values = [reference.decode(tables[number]) for number in features]
-    # A GPU shares out long bags in another way, and their sums round more often.
-    for longest, tolerance in ((70, 1e-4), (3, 1e-4), (70, 1e-4), (300, 2e-4)):
+    # A GPU shares out long bags in another way. Their rows' biases can add up to over 1,000, where
+    # float32's last place is 1.2e-4.
+    for longest, tolerance in ((70, 1e-4), (3, 1e-4), (70, 1e-4), (300, 5e-4)):
         indices, offsets = random_bags(
             rng, [len(table) for table in values], int(rng.integers(1, 9)), longest
         )
