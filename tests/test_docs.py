@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import numbakern as nk
-from numbakern.runtime.jit.cuda import to_cubin
+from numbakern.runtime.jit.cuda import link
 from tests.runtime.subprocesses import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -69,7 +69,7 @@ def test_the_worked_kernel_gives_norms(worked_example, device):
 
 @pytest.mark.compiles_cuda
 def test_the_worked_kernel_compiles_for_a_gpu(worked_example):
-    assert to_cubin(worked_example["norms_on_gpu"].ptx((9, 0)), (9, 0)).startswith(b"\x7fELF")
+    assert link(worked_example["norms_on_gpu"].ptx((9, 0)), (9, 0))[0].startswith(b"\x7fELF")
 
 
 def test_the_api_reference_has_the_docstrings():

@@ -1,8 +1,12 @@
 """Compiling a function, and checking the operators that it runs."""
 
+import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
+
+#: For functions that use a matrix or stack which no graph has seen. Modules prepare theirs.
+needs_torch_2_13 = pytest.mark.skipif(torch.__version__ < "2.13", reason="needs torch 2.13")
 
 
 def compiled(function, backend="aot_eager", **settings):

@@ -9,7 +9,7 @@ import numbakern as nk
 torch = pytest.importorskip("torch")
 
 from numbakern.torch_ops import linear as linear_operators  # noqa: E402
-from tests.torch.compiling import OperatorCalls, compiled  # noqa: E402
+from tests.torch.compiling import OperatorCalls, compiled, needs_torch_2_13  # noqa: E402
 
 EXPERTS, TOKENS, HIDDEN, INNER = 3, 5, 64, 32
 #: With a repeat, and ids outside the stack.
@@ -53,7 +53,7 @@ def gated(name, gate, up):
     return gate / 2 * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=needs_torch_2_13)])
 @pytest.mark.parametrize("shape", [(HIDDEN,), (2, 3, HIDDEN)])
 def test_quantized_linear(normal, monkeypatch, shape, is_compiled):
     monkeypatch.setattr(linear_operators, "_CHUNK_WEIGHTS", {"cpu": 1000, "cuda": 1000})
@@ -118,7 +118,11 @@ def test_expert_linear(device, normal, shape):
 
 @pytest.mark.parametrize(
     ("activation", "biases", "is_compiled"),
-    [("silu", "apart", True), ("gelu_tanh", "together", False), ("swiglu_oai", "halves", False)],
+    [
+        pytest.param("silu", "apart", True, marks=needs_torch_2_13),
+        ("gelu_tanh", "together", False),
+        ("swiglu_oai", "halves", False),
+    ],
 )
 def test_moe(device, normal, activation, biases, is_compiled):
     """Gate and up are "apart", or one stack whose bias is "together" or in "halves"."""

@@ -84,7 +84,7 @@ def test_a_checkpoint_holds_tied_weights_once_and_loads_without_its_head(device,
     stored = load_file(tmp_path / "model.safetensors")
     assert "lm_head.weight" not in stored and stored["model.embed_tokens.weight"].shape[1] == 34
     body = transformers.AutoModel.from_pretrained(
-        tmp_path, attn_implementation="eager", device_map=device.name
+        tmp_path, attn_implementation="eager", device_map=device.name, use_kernels=False
     )
     ids = prompt(device.name)
     assert torch.equal(body(ids).last_hidden_state, model.model(ids).last_hidden_state)

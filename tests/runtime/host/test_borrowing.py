@@ -22,7 +22,7 @@ def test_a_table_follows_a_tensor_to_shared_memory(device, torch, through_numpy,
     in_its_place = [torch.full_like(whole, -1) for _ in range(3)]
     assert cache.lookup([40_000], [0, 1])[0, 0] == 16 * 40_010
     cache.update(0, [5], np.full((1, 16), 7.0))
-    assert cache.lookup([5], [0, 1]).item(0) == whole[15, 0] == table.to_float()[5, 0] == 7
+    assert cache.lookup([5], [0, 1])[0, 0].item() == whole[15, 0] == table.to_float()[5, 0] == 7
     assert all((other == -1).all() for other in in_its_place)
 
 

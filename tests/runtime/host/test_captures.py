@@ -34,6 +34,7 @@ def in_a_thread(action):
 
 #: These make arrays of their own on the default stream, or read results back through CuPy.
 OWN_STREAM = {"EmbeddingCache", "EmbeddingTable", "update"}
+OWN_STREAM |= {"EmbeddingCache, pruned", "invalidate", "warm"}
 
 
 @pytest.mark.parametrize("name", sorted({*NAMES} - OWN_STREAM))
@@ -49,9 +50,9 @@ def test_another_thread_makes_calls(cuda, name):
     assert survives(cuda.xp, lambda: in_a_thread(calls))
 
 
-def cache_of(rows):
+def cache_of(rows, **options):
     table = nk.EmbeddingTable.from_float(np.ones((rows, 64)), "fp32")
-    return nk.EmbeddingCache([table], device="cuda")
+    return nk.EmbeddingCache([table], device="cuda", **options)
 
 
 def test_another_thread_makes_updates_and_drops_a_cache(cuda):
@@ -59,6 +60,8 @@ def test_another_thread_makes_updates_and_drops_a_cache(cuda):
         with cuda.own_stream():
             cache = cache_of(10_000)
             cache.lookup([1], [0, 1]), cache.update(0, [1], np.zeros((1, 64)))
+            cache.invalidate(0, [1]), cache.warm([[1, 8]])
+            cache_of(10_000, index_remapping=[[-1, 8, 0]]).lookup([1], [0, 1])
             return cache.stats()
 
     life_of_a_cache()
