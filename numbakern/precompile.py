@@ -37,7 +37,12 @@ def default_workers() -> int:
 
 def precompile(targets: Sequence[Target], parts: Sequence[str], workers: int) -> int:
     """Store the kernels whose names contain one of `parts`, or all. Give their number."""
-    jobs = [(name, target) for target in targets for name in _kernels(target is not None)]
+    jobs = [
+        (name, target)
+        for target in targets
+        for name, kernel in _kernels(target is not None).items()
+        if target is None or kernel.suits(target[0])
+    ]
     for part in parts:
         if not any(part in name for name, _ in jobs):
             raise ValueError(f"no kernel's name contains {part!r}; expected a word such as 'q4_k'")

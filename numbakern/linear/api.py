@@ -29,7 +29,7 @@ from numbakern.runtime.host.output import Output
 from numbakern.runtime.host.plans import planned_for
 
 #: Longer batches go through in chunks of at most this many inputs, to bound scratch memory.
-_MOST_INPUTS = 1 << 24
+_MOST_INPUTS = 36 << 20
 #: With at most this many results in a chunk, a launch has fewer than 2**31 blocks.
 _MOST_RESULTS = 1 << 30
 
@@ -46,7 +46,7 @@ def quantized_linear(
     """Compute ``x @ W.T + bias`` for `x` of shape ``(..., in)``. The result has `x`'s dtype.
 
     With a quantized `w`, each 32 activations are rounded to 8 bits unless `precise` is set. For
-    over 32 tokens, a GPU instead rounds activations and weights to 11 bits, which is more accurate.
+    several tokens, a GPU instead rounds activations and weights to 11 bits, which is more accurate.
 
     Example:
         >>> w = quantize(np.eye(32), "q8_0")
@@ -80,9 +80,9 @@ def quantized_linear(
         if tokens > most:
             context.forgo_plan()
             chunks = nl.ceil_div(tokens, most)
-        for chunk in range(chunks):  # all alike, since a short one is rounded another way
-            first = tokens * chunk // chunks if chunk else 0
-            count = tokens * (chunk + 1) // chunks - first
+        count = nl.ceil_div(tokens, chunks)
+        for chunk in range(chunks):  # of one size, even if they overlap, so that all sum alike
+            first = min(chunk * count, tokens - count) if chunk else 0
             x_chunk, y_chunk = (nl.floats(whole.rows(first, count)) for whole in (inputs, target))
             backend.gemm(context, format_, quantize_x, tiles, x_chunk, count, biases, y_chunk)
             context.flush()

@@ -62,8 +62,12 @@ def test_a_green_contexts_stream_gets_clusters_that_fit(cuda):
 
     logits = cuda.array(np.random.default_rng(0).standard_normal((1, 128_256)), np.float32)
 
+    w, x = nk.quantize(cuda.xp.ones((512, 8192)), "q8_0"), logits[0, : 8 * 8192].reshape(8, -1)
+
     def results():
-        return nk.sample(logits, seed=1, top_p=0.9).tolist(), sampling.softmax(logits).tolist()
+        """The product's blocks wait for each other, and are more than that context holds."""
+        drawn, product = nk.sample(logits, seed=1, top_p=0.9), nk.quantized_linear(x, w)
+        return drawn.tolist(), sampling.softmax(logits).tolist(), product.tolist()
 
     expected = [results() for _ in range(9)]
     everything = cu.cuDeviceGetDevResource(0, cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)[1]

@@ -41,4 +41,4 @@ def round_activations(x):
 
 def uses_halves(device, tokens):
     """Whether a product that is not precise rounds to halves, and not to int8."""
-    return device.name == "cuda" and tokens > 32
+    return device.name == "cuda" and tokens > 1

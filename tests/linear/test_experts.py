@@ -109,7 +109,7 @@ def test_expert_linear(device, qtype, shape, tokens, k, routing, flags, seed):
     assert not found[(ids < 0) | (ids >= experts)].any()
     if precise or block == 1:
         assert_close(found, products(x, weights, ids, bias), 1e-5)
-    elif device.name == "cuda" and min(1.5 * tokens * k / experts, tokens) > 32:
+    elif reference.uses_halves(device, tokens):
         assert_close(found, products(x, weights, ids, bias), 4e-3)  # as for one matrix
     else:
         assert_close(found, products(reference.round_activations(x), weights, ids, bias), 1e-5)

@@ -106,13 +106,19 @@ def test_the_result_is_the_float32_result_rounded_to_the_dtype_of_x(device, dtyp
     found = device.numpy(nk.quantized_linear(device.array(x), w, device.array(bias)))
     assert found.dtype == dtype
     expected = (wide + bias.astype(np.float32)).astype(dtype)
-    np.testing.assert_array_equal(found.astype(float), expected.astype(float))
+    # Tensor cores multiply weights and activations of one dtype as they are, and sum another way.
+    last_place = 2.0**-7 * (
+        device.name == "cuda" and (qtype, dtype) == ("bf16", ml_dtypes.bfloat16)
+    )
+    np.testing.assert_allclose(
+        found.astype(float), expected.astype(float), last_place, last_place / 64
+    )
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(70_001, 64), (1100, 2080)])
 @pytest.mark.parametrize("tokens", [1, 20, 70])
 def test_many_rows_with_a_bias(device, rows, columns, tokens):
-    """On a GPU, the first shape is too tall for split-K, and the second is split."""
+    """On a GPU, the first shape has whole panels, and the second only split ones."""
     w, data, rng = layer(device, "q5_0", rows, columns)
     x, bias = rng.standard_normal((tokens, columns), np.float32), rng.random(rows, np.float32)
     found = device.numpy(nk.quantized_linear(device.array(x), w, device.array(bias)))
@@ -123,12 +129,16 @@ def test_many_rows_with_a_bias(device, rows, columns, tokens):
 
 def test_a_batch_changes_only_the_order_of_a_tokens_sums(device, monkeypatch):
     w, _, rng = layer(device, "q8_0", 100, 2080)
-    x = device.array(rng.standard_normal((32 if device.name == "cuda" else 70, 2080), np.float32))
-    together = device.numpy(nk.quantized_linear(x, w))
-    alone = [device.numpy(nk.quantized_linear(token, w)) for token in x]
-    assert relative_error(alone, together) < 1e-6
+    x = device.array(rng.standard_normal((70, 2080), np.float32))
+    together, bound = (
+        device.numpy(nk.quantized_linear(x, w)),
+        1e-6 if device.name == "cpu" else 1e-5,
+    )
+    fewest = x.reshape(-1, 1 + reference.uses_halves(device, 2), 2080)
+    alone = np.concatenate([device.numpy(nk.quantized_linear(some, w)) for some in fewest])
+    assert relative_error(alone, together) < bound
     monkeypatch.setattr(api, "_MOST_INPUTS", 60_000)  # chunks of at most 25 tokens
-    assert relative_error(device.numpy(nk.quantized_linear(x, w)), together) < 1e-6
+    assert relative_error(device.numpy(nk.quantized_linear(x, w)), together) < bound
 
 
 @pytest.mark.parametrize("tokens", [3, 20, 70])
@@ -143,11 +153,11 @@ def test_a_token_ignores_its_place_and_the_size_of_the_others(device, tokens, mo
 
 
 def test_no_chunk_of_a_long_batch_is_rounded_as_a_short_one(cuda, monkeypatch):
-    monkeypatch.setattr(api, "_MOST_INPUTS", 34 * 512)  # ten chunks of at most 34 tokens
+    monkeypatch.setattr(api, "_MOST_INPUTS", 10 * 512)  # which would leave one token over
     w, _, rng = layer(cuda, "q8_0", 100, 256)
     x = cuda.array(rng.standard_normal((331, 256), np.float32))
     exact = cuda.numpy(nk.quantized_linear(x, w, precise=True))
-    assert relative_error(cuda.numpy(nk.quantized_linear(x, w))[-20:], exact[-20:]) < 1e-3
+    assert relative_error(cuda.numpy(nk.quantized_linear(x, w))[-1:], exact[-1:]) < 1e-3
 
 
 @pytest.mark.parametrize("qtype", ["q4_0", "q6_k", "q4_k", "mxfp4"])

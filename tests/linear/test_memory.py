@@ -19,11 +19,12 @@ def test_a_matrix_over_2_gib(device):
     data[chosen] = device.array(distinct)
     w, x = nk.QuantizedMatrix(data, "q4_k"), rng.standard_normal((2, columns), np.float32)
     del data
-    expected = np.zeros((2, rows))
-    expected[:, chosen] = reference.product(reference.round_activations(x), distinct, "q4_k")
     for tokens in (1, 2):
+        expected, in_halves = np.zeros((tokens, rows)), reference.uses_halves(device, tokens)
+        seen = x[:tokens] if in_halves else reference.round_activations(x[:tokens])
+        expected[:, chosen] = reference.product(seen, distinct, "q4_k")
         found = device.numpy(nk.quantized_linear(device.array(x[:tokens]), w))
-        np.testing.assert_allclose(found, expected[:tokens], rtol=0, atol=1e-3)
+        np.testing.assert_allclose(found, expected, rtol=0, atol=0.3 if in_halves else 1e-3)
     last = device.numpy(nk.dequantize(w, chosen))
     np.testing.assert_array_equal(last, reference.decode(distinct, "q4_k"))
 

@@ -8,8 +8,8 @@ the end are zero. A group is one of these:
   integer at which the part's dot product starts. For others, it is the scale times the sum of the
   part's codes. Floats are float32, since halves could overflow.
 - float32, for precise products and float weights: the 32 inputs as they are.
-- half, for many tokens on a GPU: the 32 inputs divided by a power of two that is the token's own.
-  Their quads are ordered so that the two which one lane multiplies are neighbours.
+
+The GPU's GEMM has a layout of its own: `cuda_swizzled`.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,6 @@ from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 SCALE, SUMS = GROUP_QUADS, GROUP_QUADS + 1
 #: A multiple of four, so that every group is aligned for 16-byte loads.
 INT8_WORDS = 12
-HALF_WORDS = GROUP // 2
 INT8_MAX = 127
 #: Below this, a divisor counts as zero, since the quotient could overflow.
 SMALLEST_DIVISOR = 1e-36

@@ -34,6 +34,8 @@ class Product(NamedTuple):
 
     format: Format
     quantize_x: bool
+    #: The dtype of its inputs, as in `nl.Floats`.
+    x_code: int
     #: Of the first expert.
     tiles: Tiles
     expert_words: int
@@ -48,8 +50,8 @@ class Routing(NamedTuple):
     experts: i64
     #: [pairs]: a pair's place in sorted order, or -1 if its id is outside the stack.
     positions: Pointer[i32]
-    #: [pairs]: the inverse.
-    sorted_pairs: Pointer[i32]
+    #: [pairs]: on the CPU, the inverse. On a GPU, a pair's place in its segment, modulo 8.
+    order: Pointer[i32]
     segments: Pointer[u32]
     most_segments: i64
 

@@ -10,7 +10,7 @@ from numbakern.linear.experts import ACTIVATIONS, MOST_EXPERTS, Gating, Inputs, 
 from numbakern.linear.formats import GROUP, WORD_BYTES
 from numbakern.linear.matrix import QuantizedExperts, expert_words, format_in, stack_in, tiles_of
 from numbakern.runtime import lang as nl
-from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, computed_as
+from numbakern.runtime.dtypes import FLOAT32, FLOATS, INTEGERS, KERNEL_FLOATS, computed_as
 from numbakern.runtime.host.buffer import ALIGNMENT, Array, Buffer
 from numbakern.runtime.host.checks import check_choice, check_dtype, check_flag, check_ndim
 from numbakern.runtime.host.dispatch import Backends, context_of
@@ -57,7 +57,7 @@ def expert_linear(
         biases = _read_bias(context, "bias", bias, count, rows)
         read = inputs, chosen, biases
         output = Output(context, out, (tokens, k, rows), dtype, computed_as(dtype), read)
-        layer = _Layer(count, (_product(context, "stack", stack, biases, precise),))
+        layer = _Layer(count, (_product(context, "stack", stack, biases, precise, inputs.dtype),))
         _run(context, layer, inputs, chosen, None, output.target)
         return output.deliver()
 
@@ -111,9 +111,9 @@ def moe(
         output = Output(context, out, shape, dtype, computed_as(dtype), read)
         if up is None and of_up is not None:
             of_gate = _side_by_side(context, of_gate, of_up)
-        first = [_product(context, "gate", gate, of_gate, precise)]
-        first += [] if up is None else [_product(context, "up", up, of_up, precise)]
-        last = _product(context, "down", down, of_down, precise)
+        first = [_product(context, "gate", gate, of_gate, precise, inputs.dtype)]
+        first += [] if up is None else [_product(context, "up", up, of_up, precise, inputs.dtype)]
+        last = _product(context, "down", down, of_down, precise, FLOAT32)
         layer = _Layer(count, tuple(first), gating, last)
         _run(context, layer, inputs, chosen, factors, output.target)
         return output.deliver()
@@ -167,10 +167,13 @@ def _side_by_side(context: Any, of_gate: Buffer | None, of_up: Buffer) -> Buffer
     return both
 
 
-def _product(context: Any, name: str, stack: QuantizedExperts, bias: Any, precise: bool) -> Product:
+def _product(
+    context: Any, name: str, stack: QuantizedExperts, bias: Any, precise: bool, x_dtype: Any
+) -> Product:
     format_, tiles = format_in(stack, QuantizedExperts), tiles_of(stack, context, name)
     quantize_x = format_.codes is not None and not precise
-    return Product(format_, quantize_x, tiles, expert_words(stack), nl.floats(bias))
+    x_code = KERNEL_FLOATS.index(x_dtype)
+    return Product(format_, quantize_x, x_code, tiles, expert_words(stack), nl.floats(bias))
 
 
 class _Layer(NamedTuple):
@@ -186,9 +189,12 @@ class _Scratch:
     down's overwrite the gate's and up's, which are of no more use once they are gathered.
     """
 
-    def __init__(self, backend: Any, layer: _Layer, tokens: int, k: int) -> None:
+    def __init__(self, context: Any, layer: _Layer, tokens: int, k: int) -> None:
+        backend = _BACKENDS[context]
         products = (*layer.first, layer.down) if layer.down else layer.first
-        self.grouping = grouping = backend.choose_grouping(products, tokens, k, layer.experts)
+        self.grouping = grouping = backend.choose_grouping(
+            context, products, tokens, k, layer.experts
+        )
         pairs, rows = tokens * k, len(layer.first) * layer.first[0].tiles.rows
         self.first_activations = self.last_activations = _result_bytes(pairs, rows)
         sizes = [backend.activation_bytes(grouping, product) for product in layer.first]
@@ -212,14 +218,14 @@ def _run(context: Any, layer: _Layer, x: Buffer, ids: Buffer, weights: Any, out:
         context.fill_bytes(out, 0)
         return
     backend, (tokens, k), chunks = _BACKENDS[context], ids.shape, 1
-    scratch = _Scratch(backend, layer, tokens, k)
+    scratch = _Scratch(context, layer, tokens, k)
     while sum(scratch.sizes) > _MOST_SCRATCH_BYTES and chunks < tokens:
         context.forgo_plan()
         chunks = min(chunks + 1 + chunks // 8, tokens)
-        scratch = _Scratch(backend, layer, nl.ceil_div(tokens, chunks), k)
-    positions, sorted_pairs, segments, results = context.scratch(*scratch.sizes)
+        scratch = _Scratch(context, layer, nl.ceil_div(tokens, chunks), k)
+    positions, order, segments, results = context.scratch(*scratch.sizes)
     grouping, columns = scratch.grouping, x.shape[-1]
-    tables = positions, sorted_pairs, segments, grouping.most_segments
+    tables = positions, order, segments, grouping.most_segments
     for chunk in range(chunks):
         first = tokens * chunk // chunks if chunk else 0
         count = tokens * (chunk + 1) // chunks - first

@@ -59,7 +59,9 @@ class Kernels(NamedTuple):
     most_gemv_pairs: i64
 
 
-def choose_grouping(products: Sequence[Product], tokens: int, k: int, count: int) -> Grouping:
+def choose_grouping(
+    context: CpuContext, products: Sequence[Product], tokens: int, k: int, count: int
+) -> Grouping:
     pairs, most_gemv_pairs = tokens * k, TASK_TOKENS if tokens == 1 else _MOST_GEMV_TOKENS
     if any(product.format.codes and not product.quantize_x for product in products):
         most_gemv_pairs = 0
@@ -106,7 +108,7 @@ def route_pairs(task: i64, routing: Routing, most_gemv_pairs: i64) -> None:
         if positions[pair] >= 0:
             cursor = cursors + positions[pair]
             positions[pair] = cursor[0]
-            routing.sorted_pairs[cursor[0]] = pair
+            routing.order[cursor[0]] = pair
             cursor[0] += 1
 
 
@@ -141,7 +143,7 @@ def gather_inputs(
     ups = nl.Floats(nl.cast(inputs.ups, nl.u8), i32(nl.FLOAT32_CODE))
     for token in range(nl.ceil_div(xq.tokens, xq.layout.tile_tokens) * xq.layout.tile_tokens):
         position, columns = first + min(token, xq.tokens - 1), inputs.columns * (token < xq.tokens)
-        start = experts.start_of_inputs(inputs, routing.sorted_pairs[position], position)
+        start = experts.start_of_inputs(inputs, routing.order[position], position)
         for group in range(groups):
             at, left = start + group * GROUP, columns - group * GROUP
             values = read_group(inputs.values, at, left)

@@ -8,65 +8,71 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numbakern.linear import activations, experts
-from numbakern.linear.activations import HALF_WORDS, Activations
+from numbakern.linear.activations import Activations
 from numbakern.linear.activations import cuda as quantizing
+from numbakern.linear.activations import cuda_swizzled as swizzled
+from numbakern.linear.activations.cuda_swizzled import ALL_RUNS, SWIZZLE_TOKENS, Swizzled
 from numbakern.linear.experts import SEGMENT_WORDS, Inputs, Product, Routing
-from numbakern.linear.formats import EXPONENT_MASK, GROUP, GROUP_QUADS, QUAD, WORD_BYTES
+from numbakern.linear.formats import GROUP_QUADS, QUAD, WORD_BYTES
 from numbakern.linear.gemm import cuda as gemm
-from numbakern.linear.gemm.mma import configs, quad_gap
+from numbakern.linear.gemm.cuda_configs import Operands, TileConfig, operands_for
+from numbakern.linear.gemm.cuda_schedule import Segments, choose_for_segments
 from numbakern.linear.gemv import cuda as gemv
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 _THREADS, _ROUTING_THREADS = 128, 1024
-_WARPS = _THREADS // nl.WARP
 _RESULTS_IN_FLIGHT = 8
-#: What `_locate_inputs` gives for a row of activations that no kernel will read.
-_UNUSED = -1
 _for_each_expert = nl.shared_array(i32, experts.MOST_EXPERTS)
 _one_quad, _some_results = nl.local_array(f32, QUAD), nl.local_array(f32, _RESULTS_IN_FLIGHT)
+_some_runs = nl.local_array(f32, swizzled.THREAD_INPUTS)
 
 
 class Grouping(NamedTuple):
+    gpu: Any
     most_segments: int
     #: The most in a segment: the smallest of the products' token tiles, or 0 for GEMV.
     segment_pairs: int
+    pairs: int
+    tokens: int
     #: The tokens of an expert, for which tile configurations are chosen.
     expected_tokens: int
 
 
-def choose_grouping(products: Sequence[Product], tokens: int, k: int, count: int) -> Grouping:
+def _operands_of(gpu: Any, product: Product) -> Operands:
+    return operands_for(product.format, product.quantize_x, product.x_code, gpu.features)
+
+
+def choose_grouping(
+    context: Any, products: Sequence[Product], tokens: int, k: int, count: int
+) -> Grouping:
     """Tiles have room for half as many tokens again as the mean, since a second tile costs more."""
+    gpu, pairs = context.gpu, tokens * k
     if tokens == 1 and all(product.quantize_x or not product.format.codes for product in products):
-        return Grouping(k, 0, 1)
-    expected = min(nl.ceil_div(3 * tokens * k, 2 * count), tokens)
-    size = min(configs.config_for(product.quantize_x, expected).tile_tokens for product in products)
-    return Grouping(experts.most_segments(tokens * k, count, size), size, expected)
+        return Grouping(gpu, k, 0, k, 1, 1)
+    expected = min(nl.ceil_div(3 * pairs, 2 * count), tokens)
+    size = min(
+        choose_for_segments(gpu, _operands_of(gpu, p), expected, tokens)[1] for p in products
+    )
+    return Grouping(gpu, experts.most_segments(pairs, count, size), size, pairs, tokens, expected)
 
 
-def _config_for(grouping: Grouping, product: Product) -> Any:
-    is_gemm = grouping.segment_pairs
-    return configs.config_for(product.quantize_x, grouping.expected_tokens) if is_gemm else None
+def _tiles_for(grouping: Grouping, operands: Operands) -> tuple[TileConfig, int]:
+    return choose_for_segments(grouping.gpu, operands, grouping.expected_tokens, grouping.tokens)
 
 
-def _activations_at(words: Any, grouping: Grouping, product: Product) -> tuple[Activations, Any]:
-    """And the address of their divisors, which follow them."""
-    format_, tiles, config = product.format, product.tiles, _config_for(grouping, product)
-    if config:
-        tokens, group_words = grouping.most_segments * config.tile_tokens, config.group_words
-        groups = gemm.padded_groups(format_, config, tiles)
-        layout = gemm.layout_of(format_, product.quantize_x, config)
-    else:
-        tokens, group_words = grouping.most_segments, activations.group_words(product.quantize_x)
-        groups, layout = tiles.units * format_.unit_groups, gemv.layout_of(format_)
-    divisors = words + tokens * (WORD_BYTES * groups * group_words)
-    return Activations(words, tokens, groups, layout), divisors
+def _gemv_activations(words: Any, grouping: Grouping, product: Product) -> Activations:
+    groups = product.tiles.units * product.format.unit_groups
+    return Activations(words, grouping.pairs, groups, gemv.layout_of(product.format))
 
 
 def activation_bytes(grouping: Grouping, product: Product) -> int:
-    xq, before_divisors = _activations_at(0, grouping, product)
-    return before_divisors + WORD_BYTES * xq.tokens
+    if not grouping.segment_pairs:
+        return activations.activation_bytes(*_gemv_activations(0, grouping, product)[1:])
+    operands = _operands_of(grouping.gpu, product)
+    config, _ = _tiles_for(grouping, operands)
+    return gemm.activation_bytes(operands, config, product.tiles, grouping.pairs)
 
 
 @nl.device_function
@@ -82,6 +88,7 @@ def route_pairs(routing: Routing, segment_pairs: u32) -> None:
     """A counting sort, in one thread block.
 
     Atomics order an expert's pairs. That changes no result: a token's sums are the same anywhere.
+    An expert's cursor has its next position, above three bits of its first.
     """
     thread, cursors = nl.thread_index(), _for_each_expert()
     for own in nl.span(thread, routing.experts, _ROUTING_THREADS):
@@ -100,7 +107,7 @@ def route_pairs(routing: Routing, segment_pairs: u32) -> None:
         first, placed = _scan(count, placed)
         number, listed = _scan(i32(u32(count + segment_pairs - 1) // segment_pairs), listed)
         if own < routing.experts:
-            cursors[own] = first
+            cursors[own] = first * SWIZZLE_TOKENS + first % SWIZZLE_TOKENS
         segment = routing.segments + number * SEGMENT_WORDS
         for start in nl.span(0, count, segment_pairs):
             size = min(u32(count - start), segment_pairs)
@@ -114,14 +121,15 @@ def route_pairs(routing: Routing, segment_pairs: u32) -> None:
     for pair in nl.span(thread, routing.pairs, _ROUTING_THREADS):
         expert, position = nl.read_integer(routing.ids, pair), i32(-1)
         if 0 <= expert < routing.experts:
-            position = nl.atomic_add(cursors + expert, 1)
-            routing.sorted_pairs[position] = pair
+            cursor = u32(nl.atomic_add(cursors + expert, SWIZZLE_TOKENS))
+            position = i32(cursor // SWIZZLE_TOKENS)
+            routing.order[pair] = (position - cursor) % SWIZZLE_TOKENS
         routing.positions[pair] = position
 
 
 def route(context: Any, grouping: Grouping, routing: Routing) -> Routing:
     if not grouping.segment_pairs:
-        return routing._replace(positions=nl.ABSENT, sorted_pairs=nl.ABSENT, segments=nl.ABSENT)
+        return routing._replace(positions=nl.ABSENT, order=nl.ABSENT, segments=nl.ABSENT)
     context.launch(route_pairs, 1, routing, grouping.segment_pairs)
     return routing
 
@@ -131,22 +139,6 @@ def _position_of(routing: Routing, pair: i64) -> i32:
     if nl.address_of(routing.positions):
         return routing.positions[pair]
     return i32(pair if 0 <= nl.read_integer(routing.ids, pair) < routing.experts else -1)
-
-
-@nl.device_function
-def _locate_inputs(routing: Routing, inputs: Inputs, row: i64, tile_tokens: i32) -> tuple[i64, i64]:
-    """Where a row of activations finds its inputs, and how many: none if it pads a token tile."""
-    is_gated = nl.address_of(inputs.ups) != 0
-    if not nl.address_of(routing.segments):
-        is_skipped = is_gated and _position_of(routing, row) < 0
-        return experts.start_of_inputs(inputs, row, row), _UNUSED if is_skipped else inputs.columns
-    number, in_tile = row >> nl.trailing_zeros(tile_tokens), row & tile_tokens - 1
-    _, first, count, _ = nl.load_4_words(routing.segments + number * SEGMENT_WORDS)
-    if in_tile >= count:
-        return i64(0), i64(0 if count else _UNUSED)
-    position = i64(first) + in_tile
-    pair = i32(0) if is_gated else routing.sorted_pairs[position]
-    return experts.start_of_inputs(inputs, pair, position), inputs.columns
 
 
 @nl.device_function
@@ -163,48 +155,43 @@ def _read_quad(inputs: Inputs, start: i64, left: i64, values: Pointer[f32]) -> N
 
 
 @jit.cuda_kernel(_THREADS)
-def gather_inputs(routing: Routing, inputs: Inputs, xq: Activations, row_blocks: u32) -> None:
-    """Write each pair's inputs[K] as int8 or float32 groups.
+def gather_inputs(routing: Routing, inputs: Inputs, xq: Activations, pair_blocks: u32) -> None:
+    """For GEMV, write each pair's inputs[K] as int8 or float32 groups.
 
-    `row_blocks` thread blocks own a row of activations, and a thread four inputs.
+    `pair_blocks` thread blocks own a pair, and a thread four inputs.
     """
-    row, values = i64(u32(nl.block_index()) // row_blocks), _one_quad()
-    number = nl.grid_thread() - row * i64(row_blocks) * _THREADS
-    x_group = activations.locate_group(xq, row, number >> 3)
+    pair, values = i64(u32(nl.block_index()) // pair_blocks), _one_quad()
+    number = nl.grid_thread() - pair * i64(pair_blocks) * _THREADS
+    x_group = activations.locate_group(xq, pair, number >> 3)
     nl.wait_for_inputs()
-    start, columns = _locate_inputs(routing, inputs, row, xq.layout.tile_tokens)
-    if columns != _UNUSED:
-        _read_quad(inputs, start + number * QUAD, columns - number * QUAD, values)
+    if not nl.address_of(inputs.ups) or _position_of(routing, pair) >= 0:
+        start = experts.start_of_inputs(inputs, pair, pair)
+        _read_quad(inputs, start + number * QUAD, inputs.columns - number * QUAD, values)
         quantizing.write_quad(values, xq, x_group, number)
 
 
-@jit.cuda_kernel(_THREADS)
-def gather_halves(
-    routing: Routing, inputs: Inputs, xq: Activations, gap: i32, divisors: Pointer[f32]
-) -> None:
-    """Write each pair's inputs[K] / divisors as groups of halves, and the divisors.
+@nl.device_function
+def _read_runs(inputs: Inputs, start: i64, left: i64, gap: i64, values: Pointer[f32]) -> None:
+    swizzled.read_runs(inputs.values, start, left, gap, values)
+    if nl.address_of(inputs.ups):
+        ups, source = _some_runs(), nl.Floats(nl.cast(inputs.ups, u8), i32(nl.FLOAT32_CODE))
+        swizzled.read_runs(source, start, left, gap, ups)
+        for i in nl.unroll(swizzled.THREAD_INPUTS):
+            values[i] = experts.apply_gating(inputs.gating, values[i], ups[i])
 
-    A warp owns a row of activations. It reads it twice: for its largest exponent, and to convert.
-    """
-    row, values, amax = nl.grid_thread() >> 5, _one_quad(), i32(0)
-    first, tile_tokens = QUAD * nl.lane_index(), xq.layout.tile_tokens
-    words = quantizing.locate_halves(xq, row, nl.lane_index() & GROUP_QUADS - 1, gap)
+
+_write_pair = swizzled.make_write_token(_read_runs)
+
+
+@jit.cuda_kernel(swizzled.MOST_THREADS)
+def gather_swizzled(routing: Routing, inputs: Inputs, xq: Swizzled) -> None:
+    """For GEMM, write each pair's inputs[K] at its position. A thread block owns a pair."""
+    pair = i64(nl.block_index())
     nl.wait_for_inputs()
-    start, columns = _locate_inputs(routing, inputs, row, tile_tokens)
-    if columns == _UNUSED:
-        return
-    for column in nl.span(first, columns, QUAD * nl.WARP):
-        _read_quad(inputs, start + column, columns - column, values)
-        for i in nl.unroll(QUAD):
-            amax = max(amax, i32(nl.float_bits(values[i]) & EXPONENT_MASK))
-    divisor, inverse = quantizing.divisor_for(nl.warp_max(amax))
-    if nl.lane_index() == 0:
-        divisors[row] = divisor
-    for column in nl.span(first, xq.groups * GROUP, QUAD * nl.WARP):
-        _read_quad(inputs, start + column, columns - column, values)
-        own = words + column // GROUP * tile_tokens * HALF_WORDS
-        for i in nl.unroll(QUAD // 2):
-            own[i] = nl.floats_to_halves(values[2 * i] * inverse, values[2 * i + 1] * inverse)
+    position, place = i64(routing.positions[pair]), routing.order[pair]
+    if position >= 0:
+        start = experts.start_of_inputs(inputs, pair, position)
+        _write_pair(inputs, start, inputs.columns, xq, position, place, ALL_RUNS)
 
 
 def multiply(
@@ -216,42 +203,60 @@ def multiply(
     words: Any,
     results: Any,
 ) -> None:
-    """Gather the inputs into `words`, and write results[products, pairs, N]."""
+    """Gather the inputs into `words`, and write results[products, pairs, N].
+
+    Two stacks that are alike share their activations and their launch.
+    """
     first, last = products[0], products[-1]
     are_alike = (first.format, first.expert_words) == (last.format, last.expert_words)
-    for number, product in enumerate(products):
-        format_, tiles, config = product.format, product.tiles, _config_for(grouping, product)
-        xq, divisors = _activations_at(words, grouping, product)
-        if number == 0 or not are_alike:
-            _gather(context, routing, inputs, xq, divisors, config, quad_gap(format_))
-        if not tiles.rows:
-            continue
-        start = routing.pairs * (WORD_BYTES * number * tiles.rows)
-        out = nl.Floats(results + start, nl.FLOAT32_CODE)
-        if config:
-            segments = routing.segments, routing.most_segments, product.expert_words
-            arguments = format_, config, tiles, xq, divisors, product.bias, out
-            gemm.grouped_gemm(context, *arguments, *segments)
-        elif number == 0 or not are_alike:
-            choices = routing.ids, routing.pairs, routing.experts, product.expert_words
-            second = (last.tiles, last.bias) if are_alike and len(products) == 2 else None
-            gemv.chosen_gemv(context, format_, tiles, words, product.bias, out, *choices, second)
+    second = (last.tiles, last.bias) if are_alike and len(products) == 2 else None
+    run = _multiply_segments if grouping.segment_pairs else _multiply_choices
+    for number, product in enumerate(products[:1] if second else products):
+        if product.tiles.rows:
+            start = routing.pairs * (WORD_BYTES * number * product.tiles.rows)
+            out = nl.Floats(results + start, nl.FLOAT32_CODE)
+            run(context, grouping, routing, product, second, inputs, words, out)
 
 
-def _gather(
+def _multiply_choices(
     context: Any,
+    grouping: Grouping,
     routing: Routing,
+    product: Product,
+    second: Any,
     inputs: Inputs,
-    xq: Activations,
-    divisors: Any,
-    config: Any,
-    gap: int,
+    words: Any,
+    out: nl.Floats,
 ) -> None:
-    if config is configs.HALF:
-        context.launch(gather_halves, xq.tokens // _WARPS, routing, inputs, xq, gap, divisors)
-    else:
-        row_blocks = nl.ceil_div(xq.groups * GROUP_QUADS, _THREADS)
-        context.launch(gather_inputs, xq.tokens * row_blocks, routing, inputs, xq, row_blocks)
+    xq = _gemv_activations(words, grouping, product)
+    pair_blocks = nl.ceil_div(xq.groups * GROUP_QUADS, _THREADS)
+    context.launch(gather_inputs, xq.tokens * pair_blocks, routing, inputs, xq, pair_blocks)
+    choices = routing.ids, routing.pairs, routing.experts, product.expert_words, second
+    gemv.chosen_gemv(context, product.format, product.tiles, words, product.bias, out, *choices)
+
+
+def _multiply_segments(
+    context: Any,
+    grouping: Grouping,
+    routing: Routing,
+    product: Product,
+    second: Any,
+    inputs: Inputs,
+    words: Any,
+    out: nl.Floats,
+) -> None:
+    operands, tiles = _operands_of(grouping.gpu, product), product.tiles
+    config, width = _tiles_for(grouping, operands)
+    xq = gemm.activations_at(words, operands, config, tiles, routing.pairs)
+    threads = swizzled.threads_for(xq)
+    context.launch(gather_swizzled, routing.pairs, routing, inputs, xq, threads=threads)
+    other, second_bias = second or (tiles, product.bias)
+    pointers: Any = tiles.words, other.words
+    second_words = (pointers[1].address - pointers[0].address) // WORD_BYTES
+    stacks = 2 if second else 1
+    segments = Segments(routing.segments, product.expert_words, stacks, second_words, second_bias)
+    arguments = tiles, xq, product.bias, out, segments, routing.most_segments
+    gemm.grouped_gemm(context, operands, config, width, *arguments)
 
 
 @jit.cuda_kernel(_THREADS)

@@ -1,265 +1,227 @@
-"""GEMM on the GPU: the pipeline and the epilogue around `mma`, which has the arithmetic.
+"""GEMM on the GPU: producer warps fill shared memory, and *consumer* warps decode and multiply.
 
-Where rows and tokens are too few to fill the GPU, K is divided into *splits* (split-K). Each
-split's sums then go to scratch memory, and a last kernel adds them in order.
+| Module | Has |
+|---|---|
+| `cuda_configs` | The kernels' dtypes and tile shapes: `wgmma` for capability 9.0, or else `mma` |
+| `cuda_schedule` | Which block does what |
+| `cuda_stages` | The producers |
+| `cuda_fragments`, `cuda_products` | The two halves of the main loop |
+| `cuda_epilogue` | From sums to results |
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from numbakern.linear.activations import Activations, Layout, layout_for
-from numbakern.linear.activations.cuda import prepare_activations, prepare_halves
+from numbakern.linear.activations import cuda_swizzled as swizzled
+from numbakern.linear.activations.cuda_swizzled import Swizzled
 from numbakern.linear.formats import WORD_BYTES, Format
 from numbakern.linear.formats.decoding import make_stage_table
-from numbakern.linear.gemm.mma import MMA_SUMS, WARP_MMAS, MainLoop, configs, quad_gap
-from numbakern.linear.gemm.mma.configs import TileConfig
+from numbakern.linear.formats.floats import F32
+from numbakern.linear.gemm import cuda_configs as configs
+from numbakern.linear.gemm import cuda_stages as rings
+from numbakern.linear.gemm.cuda_configs import CONSUMER_WARPS, Operands, Stages, TileConfig
+from numbakern.linear.gemm.cuda_epilogue import Partials, epilogue_for, partial_words, publish
+from numbakern.linear.gemm.cuda_fragments import (
+    FRAGMENT_WORDS,
+    decoding_for,
+    divisor_for,
+    inverse_for,
+)
+from numbakern.linear.gemm.cuda_products import product_for
+from numbakern.linear.gemm.cuda_schedule import (
+    MOST_PIECES,
+    Schedule,
+    Segments,
+    Work,
+    choose_launch,
+    fit_on,
+    work_at,
+)
+from numbakern.linear.gemm.cuda_stages import ACTIVATIONS, WEIGHTS, Cursor
 from numbakern.linear.repack import Tiles
-from numbakern.linear.repack.cuda import COPY_WORDS, TILE_ROWS, make_stage_unit, staged_words
+from numbakern.linear.repack.cuda import TILE_ROWS
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
+from numbakern.runtime.host.tracing import fixed
+from numbakern.runtime.lang import Pointer, f32, i32, u32
 
-#: A thread block has a thread for each of its rows.
-_PANEL_ROWS = 128
-_WARP_TILES = nl.WARP // TILE_ROWS
-_BLOCK_COPY_WORDS = COPY_WORDS * _PANEL_ROWS
-#: Words from one token's results to the next token's, which spreads them over the banks.
-_RESULT_STRIDE = nl.WARP + 4
-_SUMS_IN_FLIGHT = 16
-_some_sums = nl.local_array(f32, _SUMS_IN_FLIGHT)
-#: Iterations in TF32 are long, so that unrolling them would only slow the compiler.
+_ONE_MATRIX = Segments(nl.ABSENT, 0, 1, 0, nl.floats(None))
+_NO_PARTIALS = Partials(nl.ABSENT, 0, nl.ABSENT)
+#: Where a block has an SM to itself, `wgmma`'s consumers get most of the producers' registers.
+_give_registers, _take_registers = nl.register_limit("dec", 56), nl.register_limit("inc", 224)
+#: As a launch bound, it leaves registers in which `swizzle_activations` runs beside a block.
+_BOUND_FOR_OVERLAP = 512
+#: K-blocks in TF32 are long, so that unrolling them would only slow the compiler.
 _in_a_loop = nl.device_function(lambda count: nl.span(0, count, 1))
 
 
-class Partition(NamedTuple):
-    """How a product is shared among thread blocks."""
-
-    token_tiles: u32
-    splits: u32
-    split_units: i32
-
-
-class Segments(NamedTuple):
-    """For a grouped product, in which each token tile has its own expert."""
-
-    #: [token tiles, 4]: the expert, the first row of out, the number of tokens, and a spare word.
-    #: It is absent for a single matrix.
-    table: Pointer[u32]
-    expert_words: i64
-    panels: u32
-
-
-_ONE_MATRIX = Segments(nl.ABSENT, 0, 0)
-
-
-@nl.device_function
-def _find_job(partition: Partition, segments: Segments) -> tuple[u32, u32]:
-    """This thread block's panel and split as one number, and its token tile.
-
-    Neighbouring blocks share weights; or, where each token tile has other weights, activations.
-    """
-    is_grouped = nl.address_of(segments.table) != 0
-    inner = segments.panels if is_grouped else partition.token_tiles
-    major, minor = u32(u32(nl.block_index()) // inner), u32(u32(nl.block_index()) % inner)
-    return (minor, major) if is_grouped else (major, minor)
-
-
-@nl.device_function
-def _read_segment(segments: Segments, token_tile: u32) -> tuple[i64, i64, i64]:
-    expert, first, tokens, _ = nl.load_4_words(segments.table + 4 * i64(token_tile))
-    return i64(expert), i64(first), i64(tokens)
-
-
-def _make_copy_activations(words: int) -> Callable[..., Any]:
-    """Make the function by which a thread block starts to copy `words` words to shared memory."""
-    copies, rest = divmod(words, _BLOCK_COPY_WORDS)
+def _make_main_loop(operands: Operands, config: TileConfig, decoding: Any, width: int) -> Any:
+    format_, k_tile_units = operands.format, operands.k_tile_units(config)
+    (unpack, read_scales, scale_words), is_scaled = decoding, operands.is_scaled
+    has_tails = format_.codes is not None or format_ is F32
+    start, wait, wait_for_earlier = product_for(config, width, operands.code, has_tails)
+    k_tile_blocks, unit_groups = operands.k_tile_blocks(config), format_.unit_groups
+    warp_words = operands.staged_tile_words(config) * config.row_blocks * nl.MMA_ROWS // TILE_ROWS
+    rows, depth = 2 * config.row_blocks, operands.depth(config)
+    # With a stage of one k-block, the tensor cores would stand idle through the wait for it.
+    runs_ahead = config.uses_wgmma and depth == 1
+    some_scales, some_exponents = nl.local_array(u32, scale_words), nl.local_array(i32, 2 * rows)
+    some_fragments = nl.local_array(u32, config.row_blocks * FRAGMENT_WORDS)
+    each_k_block = _in_a_loop if operands.code == nl.FLOAT32_CODE else nl.unroll
 
     @nl.device_function
-    def copy_activations(shared: Pointer[u32], xq: Pointer[u32]) -> None:
-        own = i32(COPY_WORDS * nl.thread_index())
-        for copy in nl.unroll(copies + 1):
-            if copy < copies or (rest and own < rest):
-                first = copy * _BLOCK_COPY_WORDS
-                nl.copy_async(shared + own + first, xq + own + first)
+    def main_loop(
+        units: i32, xq: Swizzled, stages: Stages, work: Work, cursors: Any, sums: Pointer[f32]
+    ) -> tuple[Cursor, Cursor]:
+        """With `wgmma`, a k-block is decoded while the one before it is being multiplied."""
+        (of_x, of_w), in_use = cursors, i32(-1)
+        scales, fragments, exponents = some_scales(), some_fragments(), some_exponents()
+        before = exponents + rows
+        for row in nl.unroll(rows):
+            exponents[row] = 0
+        for k_tile in nl.span(work.first_k_tile, work.end_k_tile, 1):
+            groups = i32((units - k_tile * k_tile_units) * unit_groups)
+            own = (of_w[0] * CONSUMER_WARPS + nl.uniform_warp_index()) * warp_words
+            weights = rings.staged_weights(stages, i32(own))
+            nl.wait_for_phase(rings.full(WEIGHTS, of_w[0]), of_w[1])
+            for row in nl.unroll(rows):
+                before[row] = exponents[row]
+            if read_scales(weights, groups, exponents, scales):
+                wait(sums)
+                for at in nl.unroll(rows * width // 4):
+                    row = at // 2 % rows
+                    sums[at] *= divisor_for(before[row]) * inverse_for(exponents[row])
+            for k_block in each_k_block(k_tile_blocks):
+                if k_block % depth == 0:
+                    nl.wait_for_phase(rings.full(ACTIVATIONS, of_x[0]), of_x[1])
+                unpack(weights, groups, k_block, scales, fragments)
+                start(sums, fragments, rings.staged_activations(stages, of_x[0], k_block % depth))
+                if k_block % depth == depth - 1:
+                    is_left_running = runs_ahead and k_block < k_tile_blocks - 1
+                    if is_left_running:
+                        wait_for_earlier(sums)
+                    else:
+                        wait(sums)
+                    if runs_ahead and k_block:
+                        nl.arrive_as_warp(rings.empty(ACTIVATIONS, in_use))
+                    if not is_left_running:
+                        nl.arrive_as_warp(rings.empty(ACTIVATIONS, of_x[0]))
+                    in_use, of_x = of_x[0], rings.advance(of_x, stages.of_activations)
+            nl.arrive_as_warp(rings.empty(WEIGHTS, of_w[0]))
+            of_w = rings.advance(of_w, stages.of_weights)
+        wait(sums)
+        nl.wait_for_earlier_kernels()
+        if is_scaled:
+            divisors = xq.divisors + (work.first_token + 2 * (nl.lane_index() & 3))
+            for at in nl.unroll(rows * width // 4):
+                of_token = divisors[at // (2 * rows) * nl.MMA_COLUMNS + at % 2]
+                sums[at] *= divisor_for(exponents[at // 2 % rows]) * of_token
+        return of_x, of_w
 
-    return copy_activations
+    return main_loop
 
 
-def _make_run_main_loop(format_: Format, config: TileConfig, loop: MainLoop) -> Callable[..., Any]:
-    """Make the loop over the `left` units of a split. It gives the row's exponent (`mma.half`)."""
-    groups, unit_groups = config.iteration_groups, format_.unit_groups
-    k_tile_units = config.k_tile_units(format_)
-    fragment_words, shared_words, unpack, add_group, raise_exponent, _ = loop
-    iterations = k_tile_units * unit_groups // groups
-    x_tile_words = config.tile_tokens * config.group_words
-    tile_words, staged_tile = format_.unit_words * TILE_ROWS, staged_words(format_)
-    stage_unit = make_stage_unit(format_.unit_words)
-    copy_activations = _make_copy_activations(groups * x_tile_words)
-    both_buffers = nl.shared_array(u32, 2 * groups * x_tile_words)
-    all_shared = nl.shared_array(u32, _PANEL_ROWS // nl.WARP * groups * shared_words or 1)
-    some_fragments = nl.local_array(u32, groups * fragment_words)
-    each_iteration = _in_a_loop if config is configs.TF32 else nl.unroll
-
+def _narrowest_of(width: int, narrow: Callable[..., Any], wide: Callable[..., Any]) -> Any:
     @nl.device_function
-    def copy_k_tile(source: Pointer[u32], left: i32, staged: Pointer[u32]) -> None:
-        """Past the end, a unit is repeated. It meets activations of zero."""
-        tile, row = nl.lane_index() // TILE_ROWS, i32(nl.thread_index() & TILE_ROWS - 1)
-        own = staged + tile * staged_tile
-        for number in nl.unroll(k_tile_units):
-            unit = source + number * tile_words if number == 0 or number < left else source
-            stage_unit(unit, row, own + number * _WARP_TILES * staged_tile)
+    def main_loop(units: i32, xq: Any, stages: Any, work: Work, cursors: Any, sums: Any) -> Any:
+        if work.tokens <= width:
+            return narrow(units, xq, stages, work, cursors, sums)
+        return wide(units, xq, stages, work, cursors, sums)
 
-    @nl.device_function
-    def run_main_loop(
-        source: Pointer[u32], left: i32, xq: Pointer[u32], staged: Pointer[u32], sums: Pointer[f32]
-    ) -> i32:
-        """While one iteration multiplies, the next one's operands are on their way."""
-        fragments, buffer, exponent = some_fragments(), i32(0), i32(0)
-        shared = all_shared() + nl.warp_index() * groups * shared_words
-        copy_k_tile(source, left, staged)
-        copy_activations(both_buffers(), xq)
-        while left > 0:
-            source, left = source + k_tile_units * tile_words, i32(left - k_tile_units)
-            for iteration in each_iteration(iterations):
-                nl.wait_for_copies()
-                nl.sync_block()
-                inputs, xq = both_buffers() + buffer, xq + groups * x_tile_words
-                buffer, is_last = i32(groups * x_tile_words - buffer), iteration == iterations - 1
-                if left > 0 or not is_last:
-                    copy_activations(both_buffers() + buffer, xq)
-                if iteration == 0:
-                    exponent = raise_exponent(staged, exponent, sums)
-                for number in nl.unroll(groups):
-                    unit, group = divmod(u32(iteration * groups + number), u32(unit_groups))
-                    units = staged + unit * _WARP_TILES * staged_tile
-                    own = fragments + number * fragment_words
-                    unpack(units, i64(group), exponent, own, shared + number * shared_words)
-                nl.sync_warp()
-                if left > 0 and is_last:
-                    copy_k_tile(source, left, staged)
-                for number in nl.unroll(groups):
-                    own, first = fragments + number * fragment_words, inputs + number * x_tile_words
-                    add_group(own, shared + number * shared_words, first, sums)
-        return exponent
-
-    return run_main_loop
+    return main_loop
 
 
-@nl.device_function
-def _write_mma_columns(
-    sums: Pointer[f32],
-    staged: Pointer[f32],
-    repeats: i64,
-    out: nl.Floats,
-    first: i64,
-    rows: i64,
-    tokens: i32,
-    shift: f32,
-) -> None:
-    """A warp trades its sums through `staged`, so that each lane writes its own row."""
-    lane = nl.lane_index()
-    own = staged + (2 * (lane & 3) * _RESULT_STRIDE + (lane >> 2))
-    for at in nl.unroll(MMA_SUMS * WARP_MMAS):
-        own[(at & 1) * _RESULT_STRIDE + (at >> 1) * 8] = sums[at]
-    nl.sync_warp()
-    for token in nl.span(0, min(tokens, nl.MMA_COLUMNS // repeats), 1):
-        total = staged[token * repeats * _RESULT_STRIDE + lane]
-        nl.write_float(out, first + token * rows, total + shift)
-    nl.sync_warp()
+def _make_main_loops(operands: Operands, config: TileConfig) -> Callable[..., Any]:
+    """Each width has its own loop. A branch inside one would keep decoding and products apart."""
+    decoding = decoding_for(operands, config)
+    loops = _make_main_loop(operands, config, decoding, config.widths[-1])
+    for width in config.widths[-2::-1]:
+        loops = _narrowest_of(width, _make_main_loop(operands, config, decoding, width), loops)
+    return loops
 
 
 @jit.variants_from(configs.VARIANTS)
-def gemm_kernel(format_: Format, config: TileConfig) -> jit.CudaKernel:
-    loop = config.make_main_loop(format_, config.tile_tokens)
-    stage_table = make_stage_table(format_)
-    run_main_loop, finish = _make_run_main_loop(format_, config, loop), loop.finish
-    warp_words = config.k_tile_units(format_) * _WARP_TILES * staged_words(format_)
-    warp_words = max(warp_words, nl.MMA_COLUMNS * _RESULT_STRIDE)  # results pass through them too
-    tile_tokens, columns = config.tile_tokens, max(config.tile_tokens, nl.MMA_COLUMNS)
-    tile_words, unit_groups = format_.unit_words * TILE_ROWS, format_.unit_groups
-    group_words, lane_sums = config.group_words, nl.local_array(f32, columns)
-    all_weights = nl.shared_array(u32, _PANEL_ROWS // nl.WARP * warp_words)
+def gemm_kernel(operands: Operands, config: TileConfig) -> jit.CudaKernel:
+    main_loop, stage_table = _make_main_loops(operands, config), make_stage_table(operands.format)
+    produce, (join, write) = rings.make_producer(operands, config), epilogue_for(config)
+    sum_count = config.row_blocks * config.widths[-1] // 2
+    activation_warps, weight_warps = config.activation_warps, config.weight_warps
+    lane_sums = nl.local_array(f32, sum_count)
+    moves_registers = config.uses_wgmma and config.widths[-1] > 128
+    suits = functools.partial(configs.suits, operands, config)
+    threads = _BOUND_FOR_OVERLAP if config.uses_wgmma and not moves_registers else config.threads
 
-    @jit.cuda_kernel(_PANEL_ROWS, config.blocks_per_sm)
+    @jit.cuda_kernel(threads, config.blocks_per_sm, suits=suits, is_whole_program=True)
     def gemm(
         tiles: Tiles,
-        xq: Activations,
-        divisors: Pointer[f32],
-        partition: Partition,
+        xq: Swizzled,
+        schedule: Schedule,
+        segments: Segments,
+        stages: Stages,
+        partials: Partials,
         bias: nl.Floats,
         out: nl.Floats,
-        segments: Segments,
     ) -> None:
-        """GEMM: out[splits, M, N] = x[M, K] @ W[N, K].T + bias[N], over each split of K.
+        """GEMM: out[M, N] = x[M, K] @ W[N, K].T + bias[N].
 
-        A thread block owns a panel, for one token tile and one split; a warp owns 32 of its rows.
-        Only activations in halves have divisors[M], which are padded to whole token tiles.
-        With `segments`, there is one split, and W and bias have a leading axis of experts.
+        A thread block works on one tile of out at a time. A consumer warp owns 16 or 32 of its
+        rows, for all its tokens. With `segments`, W and bias have a leading axis of experts.
         """
-        job, token_tile = _find_job(partition, segments)
-        panel, split = job // partition.splits, i64(job % partition.splits)
-        row = i64(panel) * _PANEL_ROWS + nl.thread_index()
-        first_token = i64(token_tile) * tile_tokens
-        first_unit = split * partition.split_units
-        units = i32(min(tiles.units - first_unit, partition.split_units))
-        tile = min(row, tiles.rows - 1) // TILE_ROWS
-        source = tiles.words + (tile * tiles.units + first_unit) * tile_words
-        first_group = first_token * xq.groups + first_unit * unit_groups * tile_tokens
+        nl.let_next_kernel_start()
         stage_table()
-        weights, sums = all_weights() + nl.warp_index() * warp_words, lane_sums()
-        for at in nl.unroll(columns):
-            sums[at] = f32(0)
-        nl.wait_for_inputs()
+        rings.init_barriers(activation_warps, weight_warps)
         if nl.address_of(segments.table):
-            expert, _, present = _read_segment(segments, token_tile)
-            if not present:
-                return
-            source = source + expert * segments.expert_words
-        if units:
-            inputs = xq.words + first_group * group_words
-            exponent = run_main_loop(source, units, inputs, weights, sums)
-            finish(exponent, divisors + first_token, sums)
-        expert, first_result, present = 0, split * xq.tokens + first_token, xq.tokens - first_token
-        if nl.address_of(segments.table):  # again, which keeps it out of the main loop's registers
-            expert, first_result, present = _read_segment(segments, token_tile)
-        shift = nl.read_float_or_zero(bias, expert * tiles.rows + min(row, tiles.rows - 1))
-        tokens, staged = i32(present if row < tiles.rows else 0), nl.cast(weights, f32)
-        first = first_result * tiles.rows + row
-        for n in nl.unroll(columns // nl.MMA_COLUMNS):
-            own = sums + n * MMA_SUMS * WARP_MMAS
-            start = first + n * nl.MMA_COLUMNS * tiles.rows
-            left, repeats = i32(tokens - n * nl.MMA_COLUMNS), columns // tile_tokens
-            _write_mma_columns(own, staged, repeats, out, start, tiles.rows, left, shift)
+            nl.wait_for_earlier_kernels()
+        if nl.uniform_warp_index() >= CONSUMER_WARPS:
+            if moves_registers:
+                _give_registers()
+            produce(tiles, xq, schedule, segments, stages)
+            return
+        if moves_registers:
+            _take_registers()
+        sums, has_stored = lane_sums(), False
+        cursors = (i32(0), i32(0)), (i32(0), i32(0))
+        for number in nl.span(0, MOST_PIECES, 1):
+            work = work_at(schedule, segments, xq.tokens, number)
+            if not work.tokens:
+                break
+            for at in nl.unroll(sum_count):
+                sums[at] = f32(0)
+            cursors = main_loop(i32(tiles.units), xq, stages, work, cursors, sums)
+            if has_stored:
+                publish(partials)
+            has_stored = not join(sums, partials, schedule, work)
+            if not has_stored:
+                own = nl.Floats(
+                    out.data + work.is_second * WORD_BYTES * xq.tokens * tiles.rows, out.code
+                )
+                write(sums, tiles.rows, segments.second_bias if work.is_second else bias, own, work)
+            if work.is_last:
+                break
+        if has_stored:
+            publish(partials)
 
     return gemm
 
 
-@jit.cuda_kernel(_PANEL_ROWS)
-def reduce_splits(
-    sums: Pointer[f32], splits: i32, results: i32, rows: u32, bias: nl.Floats, out: nl.Floats
-) -> None:
-    """out[M, N] = the sum of sums[splits, M * N], in order, + bias[N]. A thread owns a result."""
-    nl.wait_for_inputs()
-    result, total, values = nl.grid_thread(), f32(0), _some_sums()
-    if result < results:
-        for first in nl.span(0, splits, _SUMS_IN_FLIGHT):
-            for i in nl.unroll(_SUMS_IN_FLIGHT):
-                at = u32((first + i) * results + result)
-                values[i] = sums[at] if i32(splits - first) > i else f32(0)
-            for i in nl.unroll(_SUMS_IN_FLIGHT):
-                total += values[i]
-        nl.write_float(out, result, total + nl.read_float_or_zero(bias, u32(result) % rows))
+def _k_blocks(operands: Operands, config: TileConfig, tiles: Tiles) -> int:
+    return operands.k_tiles(config, tiles.units) * operands.k_tile_blocks(config)
 
 
-def layout_of(format_: Format, quantize_x: bool, config: TileConfig) -> Layout:
-    centre = format_.codes.centre if format_.codes else 0
-    return layout_for(format_, quantize_x, config.tile_tokens, centre)
+def activation_bytes(operands: Operands, config: TileConfig, tiles: Tiles, tokens: int) -> int:
+    divisors = WORD_BYTES * (tokens + config.widths[-1])
+    return swizzled.swizzled_bytes(tokens, _k_blocks(operands, config, tiles)) + divisors
 
 
-def padded_groups(format_: Format, config: TileConfig, tiles: Tiles) -> int:
-    """A token's activations fill whole k-tiles."""
-    k_tile_units = config.k_tile_units(format_)
-    return nl.ceil_div(tiles.units, k_tile_units) * k_tile_units * format_.unit_groups
+def activations_at(
+    words: Any, operands: Operands, config: TileConfig, tiles: Tiles, tokens: int
+) -> Swizzled:
+    k_blocks = _k_blocks(operands, config, tiles)
+    divisors = (
+        words + swizzled.swizzled_bytes(tokens, k_blocks) if operands.is_scaled else nl.ABSENT
+    )
+    return Swizzled(words, tokens, k_blocks, operands.code, operands.quad_gap, divisors)
 
 
 def gemm(
@@ -272,55 +234,45 @@ def gemm(
     bias: nl.Floats,
     out: nl.Floats,
 ) -> None:
-    config, results = configs.config_for(quantize_x, tokens), tokens * tiles.rows
-    token_tiles = nl.ceil_div(tokens, config.tile_tokens)
-    k_tile_units = config.k_tile_units(format_)
-    blocks = token_tiles * nl.ceil_div(tiles.rows, _PANEL_ROWS)
-    k_tiles = nl.ceil_div(tiles.units, k_tile_units)
-    k_tile_columns = k_tile_units * format_.unit_weights
-    k_tiles_per_split = configs.choose_k_tiles_per_split(
-        context.gpu.multiprocessors, config.blocks_per_sm, blocks, k_tiles or 1, k_tile_columns
+    gpu = context.gpu
+    operands = configs.operands_for(format_, quantize_x, x.code, gpu.features)
+    launch = choose_launch(gpu, *operands, tiles.rows, tiles.units, tokens + 7 & -8)
+    config = operands.configs(gpu.features)[fixed(launch.config)]
+    blocks, schedule, stages = launch.blocks, Schedule(*launch.schedule), Stages(*launch.stages)
+    block_words, flag_count = partial_words(config, schedule.tile_tokens), blocks * CONSUMER_WARPS
+    words, flags, sums = context.scratch(
+        activation_bytes(operands, config, tiles, tokens),
+        WORD_BYTES * flag_count,
+        WORD_BYTES * blocks * block_words if schedule.whole_panels < schedule.panels else 0,
     )
-    splits = nl.ceil_div(k_tiles, k_tiles_per_split) or 1
-    partition = Partition(token_tiles, splits, k_tiles_per_split * k_tile_units)
-    blocks = blocks * splits
-
-    groups, padded = padded_groups(format_, config, tiles), token_tiles * config.tile_tokens
-    words, divisors, sums = context.scratch(
-        WORD_BYTES * padded * groups * config.group_words,
-        WORD_BYTES * padded,
-        WORD_BYTES * splits * results if splits > 1 else 0,
+    xq = activations_at(words, operands, config, tiles, tokens)
+    partials = Partials(sums, block_words, flags)
+    swizzled.swizzle(context, x, tiles.columns, xq, flags, flag_count)
+    arguments = tiles, xq, schedule, _ONE_MATRIX, stages, partials, bias, out
+    kernel = gemm_kernel(operands, config)
+    context.launch(
+        kernel, blocks, *arguments, threads=config.threads, shared_bytes=launch.shared_bytes
     )
-    xq = Activations(words, tokens, groups, layout_of(format_, quantize_x, config))
-    if config is configs.HALF:
-        prepare_halves(context, x, tiles.columns, xq, quad_gap(format_), divisors)
-    else:
-        prepare_activations(context, x, tiles.columns, xq)
-
-    kernel = gemm_kernel(format_, config)
-    if splits == 1:
-        context.launch(kernel, blocks, tiles, xq, divisors, partition, bias, out, _ONE_MATRIX)
-        return
-    no_bias, partial = nl.floats(None), nl.Floats(sums, nl.FLOAT32_CODE)
-    context.launch(kernel, blocks, tiles, xq, divisors, partition, no_bias, partial, _ONE_MATRIX)
-    blocks = nl.ceil_div(results, _PANEL_ROWS)
-    context.launch(reduce_splits, blocks, sums, splits, results, tiles.rows, bias, out)
 
 
 def grouped_gemm(
     context: Any,
-    format_: Format,
+    operands: Operands,
     config: TileConfig,
+    width: int,
     tiles: Tiles,
-    xq: Activations,
-    divisors: Any,
+    xq: Swizzled,
     bias: nl.Floats,
     out: nl.Floats,
-    table: Any,
+    segments: Segments,
     token_tiles: int,
-    expert_words: int,
 ) -> None:
-    """The products of prepared activations with the experts that a `Segments` table names."""
-    panels, partition = nl.ceil_div(tiles.rows, _PANEL_ROWS), Partition(token_tiles, 1, tiles.units)
-    arguments = tiles, xq, divisors, partition, bias, out, Segments(table, expert_words, panels)
-    context.launch(gemm_kernel(format_, config), token_tiles * panels, *arguments)
+    """The products of swizzled activations with the experts that `segments` names."""
+    fitted: Any = fit_on(context.gpu, operands, config, width)
+    stages, shared_bytes, slots = fitted
+    panels = nl.ceil_div(tiles.rows, config.panel_rows) * segments.stacks
+    k_tiles = operands.k_tiles(config, tiles.units)
+    schedule = Schedule(panels, token_tiles, width, k_tiles, panels, k_tiles)
+    arguments = tiles, xq, schedule, segments, stages, _NO_PARTIALS, bias, out
+    kernel, blocks = gemm_kernel(operands, config), min(panels * token_tiles, slots)
+    context.launch(kernel, blocks, *arguments, threads=config.threads, shared_bytes=shared_bytes)

@@ -20,7 +20,7 @@ from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 COPY_WORDS = 4
 TILE_ROWS, _PIECE = 8, COPY_WORDS
 _LINE = TILE_ROWS * _PIECE
-_locate, _view_pieces = make_locate(TILE_ROWS, _PIECE), nl.interleaver(_PIECE, _LINE)
+_locate = make_locate(TILE_ROWS, _PIECE)
 _THREADS = 256
 #: The weights that a thread block decodes at a time.
 _K_TILE = _THREADS * QUAD
@@ -45,46 +45,6 @@ def make_load_unit(unit_words: int) -> Callable[..., Any]:
     return load_unit
 
 
-def staged_words(format_: Format) -> int:
-    """The size of a tile's unit in shared memory, where any single words make up a last piece."""
-    return nl.ceil_div(format_.unit_words, _PIECE) * _LINE
-
-
-@functools.cache
-def make_stage_unit(unit_words: int) -> Callable[..., Any]:
-    """Make ``stage_unit(source, row, staged)``, which starts to copy one row of a tile's unit.
-
-    Pieces keep their places: a copy that scatters them takes twice as long.
-    """
-    pieces, singles = divmod(unit_words, _PIECE)
-
-    @nl.device_function
-    def stage_unit(source: Pointer[u32], row: i32, staged: Pointer[u32]) -> None:
-        own, in_pieces, in_singles = staged + row * _PIECE, source + row * _PIECE, source + row
-        for piece in nl.unroll(pieces):
-            nl.copy_async(own + piece * _LINE, in_pieces + piece * _LINE)
-        for single in nl.unroll(singles):
-            first = pieces * _LINE
-            nl.copy_word_async(own + (first + single), in_singles + (first + single * TILE_ROWS))
-
-    return stage_unit
-
-
-@nl.device_function
-def staged_row(staged: Pointer[u32], row: i32) -> Any:
-    """A row of a staged unit, to be indexed by word."""
-    return _view_pieces(staged + row * _PIECE)
-
-
-@nl.device_function
-def read_staged_row(staged: Pointer[u32], row: i32, count: i64, words: Pointer[u32]) -> None:
-    """The same in registers. Lanes that each read single words of their rows would take turns."""
-    for piece in nl.unroll(count // _PIECE):
-        four = nl.load_4_words(staged + row * _PIECE + piece * _LINE)
-        for i in nl.unroll(_PIECE):
-            words[piece * _PIECE + i] = four[i]
-
-
 @jit.cuda_kernel(_THREADS)
 def repack_tiles(tiles: Tiles, ggml: GgmlRows, into_tiles: i32) -> None:
     """Copy W from ggml's layout into tiles, or back. A thread owns one word at a time."""
@@ -105,6 +65,8 @@ def repack(context: Any, tiles: Tiles, ggml: GgmlRows, into_tiles: bool) -> None
     context.launch(
         repack_tiles, context.gpu.blocks_for(words, _THREADS), tiles, ggml, int(into_tiles)
     )
+    if into_tiles:  # GEMM reads weights without waiting for the kernels that it overlaps
+        context.launch(repack_tiles, 1, tiles._replace(rows=0), ggml, 1, may_overlap=False)
 
 
 @jit.variants(FORMATS)

@@ -20,7 +20,9 @@ from numbakern.runtime.lang.cuda.distributed_shared import *
 from numbakern.runtime.lang.cuda.interleaving import *
 from numbakern.runtime.lang.cuda.mma import *
 from numbakern.runtime.lang.cuda.phases import *
+from numbakern.runtime.lang.cuda.pipeline import *
 from numbakern.runtime.lang.cuda.ptx import *
+from numbakern.runtime.lang.cuda.wgmma import *
 from numbakern.runtime.lang.grid_stride import *
 from numbakern.runtime.lang.groups import *
 from numbakern.runtime.lang.lookups import *

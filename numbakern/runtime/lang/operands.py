@@ -111,11 +111,15 @@ def nearest_bfloat16(bits: Lanes) -> Lanes:
 
 
 @device_function
+def float_to_bfloat16(value: f32) -> i64:
+    return nearest_bfloat16(float_bits(value)) if value == value else 0x7FC0
+
+
+@device_function
 def write_float(target: Floats, index: i64, value: f32) -> None:
     if target.code == FLOAT16_CODE:
         cast(target.data, u16)[index] = float_to_half(value)
     elif target.code == BFLOAT16_CODE:
-        nearest = nearest_bfloat16(float_bits(value))
-        cast(target.data, u16)[index] = nearest if value == value else 0x7FC0
+        cast(target.data, u16)[index] = float_to_bfloat16(value)
     else:
         cast(target.data, f32)[index] = value

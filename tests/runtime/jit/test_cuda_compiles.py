@@ -10,7 +10,7 @@ from numbakern.inventory import every_kernel
 from numbakern.linear.formats.ggml import FORMATS
 from numbakern.runtime import jit
 from numbakern.runtime.dtypes import KERNEL_FLOATS
-from numbakern.runtime.jit.cuda import to_cubin
+from numbakern.runtime.jit.cuda import link
 from tests.runtime.subprocesses import run_code
 
 pytestmark = pytest.mark.compiles_cuda
@@ -36,15 +36,24 @@ def kernels_and_capabilities():
         if name not in FULLY_COMPILED and not os.environ.get("COMPILE_EVERYTHING")
     }
     for name in sorted(KERNELS):
-        in_turn = [next(turns[word]) for word in name.split("-") if word in turns]
-        for capability in in_turn[:1] or CAPABILITIES:
+        suited = list(filter(KERNELS[name].suits, CAPABILITIES))
+        in_turn = [
+            next(filter(suited.__contains__, turns[w])) for w in name.split("-") if w in turns
+        ]
+        for capability in in_turn[:1] or suited:
             yield pytest.param(name, capability, id=f"{name}-{capability}")
 
 
 @pytest.mark.parametrize(("name", "capability"), list(kernels_and_capabilities()))
 def test_a_kernel_compiles_to_machine_code(name, capability):
-    ptx = KERNELS[name].ptx(capability)
-    assert to_cubin(ptx, capability).startswith(b"\x7fELF")
+    kernel = KERNELS[name]
+    if kernel.is_whole_program:
+        cubin, remarks = link(kernel.ltoir(capability), capability)
+        assert cubin.startswith(b"\x7fELF") and "Performance Loss" not in remarks
+        if FULLY_COMPILED.isdisjoint(name.split("-")):
+            return  # its PTX would take another compilation
+    ptx = kernel.ptx(capability)
+    assert kernel.is_whole_program or link(ptx, capability)[0].startswith(b"\x7fELF")
     converts = name.endswith("copy_elements")
     assert converts or ".f64" not in ptx, (
         "a float literal or a uint64 has widened arithmetic to float64"

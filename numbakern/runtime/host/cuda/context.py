@@ -108,9 +108,12 @@ class CudaContext(Context):
         *arguments: Any,
         threads: int = 0,
         cluster: int = 1,
+        shared_bytes: int = 0,
+        may_overlap: bool = True,
     ) -> None:
         """Queue `blocks` blocks, which may be none, in clusters of `cluster`."""
-        sizes = blocks, threads or kernel.threads, cluster, self.gpu.is_hopper
+        overlaps = may_overlap and self.gpu.is_hopper
+        sizes = blocks, threads or kernel.threads, shared_bytes, cluster, overlaps
         self._add_launch((self.gpu.function(kernel), *sizes), kernel.fields, arguments)
 
     def launch_items(

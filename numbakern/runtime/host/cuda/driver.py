@@ -19,8 +19,13 @@ from numbakern.runtime.requirements import OLDEST_CAPABILITY
 
 #: The first capability with thread block clusters and overlapping launches.
 HOPPER = (9, 0)
-#: The values of `NUMBAKERN_CUDA`: the capability that code is compiled for, and the least it needs.
-_FORMS = {"portable": (OLDEST_CAPABILITY, OLDEST_CAPABILITY), "blackwell": ((12, 0), HOPPER)}
+#: The values of `NUMBAKERN_CUDA`: the capability that code is compiled for, the least that it
+#: needs, and the shared memory that a block may have on such a GPU.
+_FORMS = {
+    "portable": (OLDEST_CAPABILITY, OLDEST_CAPABILITY, 64 << 10),
+    "ampere": ((8, 0), (8, 0), 163 << 10),
+    "blackwell": ((12, 0), HOPPER, 99 << 10),
+}
 _LARGEST_CLUSTER = 16
 #: The release whose signatures `launching` follows.
 _DRIVER_API = 12000
@@ -57,8 +62,12 @@ class Gpu:
         )
         form = os.environ.get("NUMBAKERN_CUDA") or "best"
         check_choice("NUMBAKERN_CUDA", form, ("best", *_FORMS))
+        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        best = self.capability, OLDEST_CAPABILITY, shared_bytes
         #: The capability whose instructions kernels use.
-        self.features, needed = _FORMS.get(form, (self.capability, OLDEST_CAPABILITY))
+        self.features, needed, most_bytes = _FORMS.get(form, best)
+        #: The most for one block.
+        self.shared_bytes = min(shared_bytes, most_bytes)
         if self.capability < needed:
             raise requirements.CudaUnavailableError(
                 f"{self.name} has compute capability {self.capability}; expected {needed} or later"
@@ -96,8 +105,14 @@ class Gpu:
         entry, cubin = kernel.code(self.features, self.capability)
         with self.current():
             function = checked(cu.cuModuleGetFunction(checked(cu.cuModuleLoadData(cubin)), entry))
+            keys = cu.CUfunction_attribute
+            static = checked(
+                cu.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            )
+            dynamic = keys.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cu.cuFuncSetAttribute(function, dynamic, self.shared_bytes - static))
             if self.is_hopper:
-                allow = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                allow = keys.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                 checked(cu.cuFuncSetAttribute(function, allow, 1))
         return self._functions.setdefault(kernel, int(function))
 

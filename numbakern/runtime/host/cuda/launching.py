@@ -18,7 +18,7 @@ FUNCTIONS = (
 )
 _CONTEXT, _GET_CONTEXT, _PUSH, _POP, _EXCHANGE_MODE, _IS_CAPTURING, _GET_ID, _LAUNCH = range(8)
 #: Words in a launch's header.
-_LENGTH, _FUNCTION, _BLOCKS, _THREADS, _CLUSTER, _OVERLAPS, _FIELDS = range(7)
+_LENGTH, _FUNCTION, _BLOCKS, _THREADS, _SHARED, _CLUSTER, _OVERLAPS, _FIELDS = range(8)
 _MOST_FIELDS = 512
 #: Values and sizes from cuda.h.
 _RELAXED, _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 2, 4, 6
@@ -97,9 +97,9 @@ def run(driver: i64, stream: i64, launch: Pointer[i64]) -> i32:
         attributes[0], attributes[1] = _PROGRAMMATIC_SERIALIZATION, 1
         cluster = attributes + _ATTRIBUTE_WORDS * launch[_OVERLAPS]
         cluster[0], cluster[1], cluster[2] = _CLUSTER_DIMENSION, launch[_CLUSTER] | 1 << 32, 1
-        # Three 32-bit sizes of the grid, three of a block, and no dynamic shared memory.
+        # Three 32-bit sizes of the grid, three of a block, and the bytes of dynamic shared memory.
         config[0], config[1] = launch[_BLOCKS] | 1 << 32, 1 | launch[_THREADS] << 32
-        config[2], config[3], config[4] = 1 | 1 << 32, 0, stream
+        config[2], config[3], config[4] = 1 | 1 << 32, launch[_SHARED], stream
         config[5], config[6] = nl.address_of(attributes), launch[_OVERLAPS] + (launch[_CLUSTER] > 1)
         for field in range(launch[_LENGTH] - _FIELDS):
             pointers[field] = nl.address_of(launch + (_FIELDS + field))

@@ -49,6 +49,8 @@ def _shuffle(mode: str, clamp: int) -> Any:
 
 
 shuffle = _shuffle("idx", 31)
+#: Its lane is counted within each four lanes.
+shuffle_in_four = _shuffle("idx", 28 << 8 | 31)
 shuffle_xor = _shuffle("bfly", 31)
 shuffle_up = _shuffle("up", 0)
 #: A word whose bit `i` tells whether lane `i` passed a true value.
@@ -68,6 +70,12 @@ def lane_index() -> i32:
 def warp_index() -> i32:
     """This warp's number in its block."""
     return i32(thread_index() >> 5)
+
+
+@device_function
+def uniform_warp_index() -> i32:
+    """The same, such that the assembler knows that the warp's lanes branch on it together."""
+    return shuffle(warp_index(), 0)
 
 
 def thread_block(threads: int) -> ThreadGroup:

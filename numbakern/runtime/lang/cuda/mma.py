@@ -28,7 +28,6 @@ from numbakern.runtime.lang.loops import span
 
 MMA_ROWS, MMA_COLUMNS = 16, 8
 _Words = tuple[u32, u32, u32, u32]
-_Integers = tuple[i32, i32, i32, i32]
 _Floats = tuple[f32, f32, f32, f32]
 
 
@@ -44,29 +43,28 @@ def _product(form: str, dtype: Any, sums: int, rows: int, columns: int) -> Any:
     return instruction(text, types.UniTuple(dtype, sums), *inputs, ordered=True)
 
 
-_8_rows_of_16_bytes = _product("m8n8k16.row.col.s32.s8.s8.s32", i32, 2, 1, 1)
-_16_rows_of_16_bytes = _product("m16n8k16.row.col.s32.s8.s8.s32", i32, 4, 2, 1)
-_16_rows_of_32_bytes = _product("m16n8k32.row.col.s32.s8.s8.s32", i32, 4, 4, 2)
 _16_rows_of_8_halves = _product("m16n8k8.row.col.f32.f16.f16.f32", f32, 4, 2, 1)
 _16_rows_of_16_halves = _product("m16n8k16.row.col.f32.f16.f16.f32", f32, 4, 4, 2)
 _16_rows_of_8_tf32 = _product("m16n8k8.row.col.f32.tf32.tf32.f32", f32, 4, 4, 2)
+_16_rows_of_16_bfloat16s = _product("m16n8k16.row.col.f32.bf16.bf16.f32", f32, 4, 4, 2)
+#: Lane ``16 * n + 8 * i + g`` gives the shared address of words 4i to 4i + 3 of column 8n + g.
+#: Each lane gets its words of eight columns, and then of any next eight.
+load_8_columns, load_16_columns = (
+    instruction(
+        f"ldmatrix.sync.aligned.m8n8.x{count}.shared.b16 {{{words}}}, [${count}];",
+        types.UniTuple(u32, count),
+        i32,
+        ordered=True,
+    )
+    for count, words in ((2, "$0, $1"), (4, "$0, $1, $2, $3"))
+)
 
 
 @device_function
-def mma_16_bytes(upper: u32, lower: u32, column: u32, sums: _Integers) -> _Integers:
-    """Add the products of int8 in the first four words, or in the last four."""
+def mma_16_bfloat16s(rows: _Words, front: u32, back: u32, sums: _Floats) -> _Floats:
+    """From Ampere on."""
     a, b, c, d = sums
-    if is_ampere():
-        return _16_rows_of_16_bytes(upper, lower, column, a, b, c, d)
-    return _8_rows_of_16_bytes(upper, column, a, b) + _8_rows_of_16_bytes(lower, column, c, d)
-
-
-@device_function
-def mma_32_bytes(rows: _Words, front: u32, back: u32, sums: _Integers) -> _Integers:
-    if is_ampere():
-        a, b, c, d = sums
-        return _16_rows_of_32_bytes(rows[0], rows[1], rows[2], rows[3], front, back, a, b, c, d)
-    return mma_16_bytes(rows[2], rows[3], back, mma_16_bytes(rows[0], rows[1], front, sums))
+    return _16_rows_of_16_bfloat16s(rows[0], rows[1], rows[2], rows[3], front, back, a, b, c, d)
 
 
 @device_function

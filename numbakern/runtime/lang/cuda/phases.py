@@ -24,8 +24,16 @@ from numbakern.runtime.lang.cuda.ptx import (
 
 #: Places in `progress`, which starts as two zeros.
 _TAKEN, _DONE = range(2)
-_publish = instruction("red.release.gpu.add.u32 [$0], 1;", None, i64, ordered=True)
-_observe = instruction("ld.acquire.gpu.u32 $0, [$1];", u32, i64, ordered=True)
+#: ``publish_if(address, condition)`` adds one to a word. Whoever sees that with
+#: ``observe(address)`` also sees what this thread wrote or saw before.
+publish_if = instruction(
+    "{.reg .pred p; setp.ne.u32 p, $1, 0; @p red.release.gpu.add.u32 [$0], 1;}",
+    None,
+    i64,
+    i32,
+    ordered=True,
+)
+observe = instruction("ld.acquire.gpu.u32 $0, [$1];", u32, i64, ordered=True)
 _ticket = shared_array(u32, 1)
 
 
@@ -36,7 +44,7 @@ def take_task(progress: Pointer[i32], phases: i64) -> tuple[i32, i64]:
     if thread_index() == 0:
         ticket = _ticket()[0] = u32(atomic_add(progress + _TAKEN, 1))
         earlier = u32(ticket - ticket % tasks if ticket < phases * tasks else u32(0))
-        while _observe(address_of(progress + _DONE)) < earlier:
+        while observe(address_of(progress + _DONE)) < earlier:
             pass
     sync_block()
     return i32(_ticket()[0] // tasks), i64(_ticket()[0] % tasks)
@@ -45,5 +53,4 @@ def take_task(progress: Pointer[i32], phases: i64) -> tuple[i32, i64]:
 @device_function
 def finish_task(progress: Pointer[i32]) -> None:
     sync_block()
-    if thread_index() == 0:
-        _publish(address_of(progress + _DONE))
+    publish_if(address_of(progress + _DONE), thread_index() == 0)

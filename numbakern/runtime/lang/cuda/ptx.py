@@ -24,6 +24,7 @@ from numbakern.runtime.lang.core import (
     u8,
     u32,
 )
+from numbakern.runtime.lang.operands import float_to_bfloat16
 from numbakern.runtime.numba_compat import cgutils
 
 WARP = 32
@@ -98,6 +99,10 @@ def shared_array(dtype: Any, count: int) -> Any:
 
     Every call of that function, from any device function, gives the same memory.
     """
+    return _shared_memory(dtype, count, "linkonce_odr", 16)
+
+
+def _shared_memory(dtype: Any, count: int, linkage: str, alignment: int) -> Any:
     name = next(_shared_names)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -105,14 +110,17 @@ def shared_array(dtype: Any, count: int) -> Any:
         variable = builder.module.globals.get(name)
         if variable is None:
             variable = ir.GlobalVariable(builder.module, kind, name, _SHARED_SPACE)
-            variable.initializer = kind(ir.Undefined)
-            variable.linkage = "linkonce_odr"
-            variable.align = 16
+            variable.initializer = kind(ir.Undefined) if count else None
+            variable.linkage, variable.align = linkage, alignment
         return cgutils.gep_inbounds(
             builder, builder.addrspacecast(variable, kind.as_pointer()), 0, 0
         )
 
     return intrinsic(lambda: (PointerType(dtype)(), emit))
+
+
+#: The words of shared memory whose number a launch chooses, aligned as `wgmma` needs.
+dynamic_shared = _shared_memory(u32, 0, "external", 1024)
 
 
 @intrinsic
@@ -156,12 +164,15 @@ global_loads = {
     bits: instruction(f"ld.global.u{bits} $0, [$1];", u32, i64, ordered=True)
     for bits in (8, 16, 32)
 }
-#: Reads four words at an address, and leaves the L1 cache to data that is used again.
-stream_4_words = instruction(
-    "ld.global.L1::no_allocate.v4.u32 {$0, $1, $2, $3}, [$4];",
-    types.UniTuple(u32, 4),
-    i64,
-    ordered=True,
+#: These read four words at an address. The second leaves the L1 cache to data that is used again.
+global_4_words, stream_4_words = (
+    instruction(
+        f"ld.global{hint}.v4.u32 {{$0, $1, $2, $3}}, [$4];",
+        types.UniTuple(u32, 4),
+        i64,
+        ordered=True,
+    )
+    for hint in ("", ".L1::no_allocate")
 )
 #: These write words at an address, and leave the L2 cache to data that is used again.
 stream_out_2_words = instruction(
@@ -170,6 +181,18 @@ stream_out_2_words = instruction(
 stream_out_4_words = instruction(
     "st.global.cs.v4.u32 [$0], {$1, $2, $3, $4};", None, i64, *[u32] * 4, ordered=True
 )
+
+
+def _store_if(kind: str, words: int) -> Any:
+    values = ", ".join(f"${1 + number}" for number in range(words))
+    store = f"st.global.{kind} [$0], {{{values}}};"
+    text = f"{{.reg .pred p; setp.ne.u32 p, ${1 + words}, 0; @p {store}}}"
+    return instruction(text, None, i64, *[u32] * words, i32, ordered=True)
+
+
+#: ``store_word_if(address, word, condition)`` and its kin write to global memory with no branch.
+store_16_bits_if, store_word_if = _store_if("u16", 1), _store_if("u32", 1)
+store_2_words_if = _store_if("v2.u32", 2)
 #: ``one_if_at_least(value, limit)`` is 1.0 or 0.0. A comparison's result takes three times as long
 #: to reach an instruction, and a thread can hold only seven.
 one_if_at_least = instruction("set.ge.f32.f32 $0, $1, $2;", f32, f32, f32)
@@ -196,12 +219,6 @@ permute = instruction("prmt.b32 $0, $1, $2, $3;", u32, u32, u32, u32)
 #: A product that the compiler may not fuse into a sum, as it would in some copies and not others.
 multiply_unfused = instruction("mul.rn.f32 $0, $1, $2;", f32, f32, f32)
 #: These work on words that hold two halves.
-floats_to_halves = instruction(
-    "{.reg .f16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b};}",
-    u32,
-    f32,
-    f32,
-)
 low_halves = instruction("{.reg .f16 a, b; mov.b32 {a, b}, $1; mov.b32 $0, {a, a};}", u32, u32)
 high_halves = instruction("{.reg .f16 a, b; mov.b32 {a, b}, $1; mov.b32 $0, {b, b};}", u32, u32)
 subtract_halves = instruction("sub.rn.f16x2 $0, $1, $2;", u32, u32, u32)
@@ -236,20 +253,31 @@ _let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", None, 
 _prefetch_span = instruction(
     "cp.async.bulk.prefetch.L2.global [$0], $1;", None, i64, u32, ordered=True
 )
-_start_copy, _start_cached_copy, _start_word_copy = (
-    instruction(f"cp.async.{cache}.shared.global [$0], [$1], {size};", None, i32, i64, ordered=True)
-    for cache, size in (("cg", 16), ("ca", 16), ("ca", 4))
+_start_copy, _start_cached_copy = (
+    instruction(f"cp.async.{cache}.shared.global [$0], [$1], 16;", None, i32, i64, ordered=True)
+    for cache in ("cg", "ca")
 )
 _finish_copies = instruction("cp.async.wait_all;", None, ordered=True)
 
 
-def _wait_for_inputs() -> None:
+@device_function
+def let_next_kernel_start() -> None:
     if is_hopper():
         _let_next_kernel_start()
+
+
+@device_function
+def wait_for_earlier_kernels() -> None:
+    if is_hopper():
         _wait_for_earlier_kernels()
 
 
-#: Let the next kernel get ready, and wait until the earlier ones have finished.
+def _wait_for_inputs() -> None:
+    let_next_kernel_start()
+    wait_for_earlier_kernels()
+
+
+#: Both of those, which is how most kernels begin.
 wait_for_inputs = device_function(lambda: None, on_gpu=_wait_for_inputs)
 
 
@@ -275,18 +303,33 @@ def copy_async(shared: Pointer[u32], source: Pointer[u32], cached: bool = False)
 
 
 @device_function
-def copy_word_async(shared: Pointer[u32], source: Pointer[u32]) -> None:
-    if is_ampere():
-        _start_word_copy(shared_address(shared), address_of(source))
-    else:
-        shared[0] = source[0]
-
-
-@device_function
 def wait_for_copies() -> None:
     """Wait for this thread's copies. Other threads see them after a barrier."""
     if is_ampere():
         _finish_copies()
+
+
+_to_halves_in_turn = instruction(
+    "{.reg .f16 a, b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a, b};}",
+    u32,
+    f32,
+    f32,
+)
+_to_halves, _to_bfloat16s = (
+    instruction(f"cvt.rn.{kind}x2.f32 $0, $2, $1;", u32, f32, f32) for kind in ("f16", "bf16")
+)
+
+
+@device_function
+def floats_to_halves(low: f32, high: f32) -> u32:
+    return _to_halves(low, high) if is_ampere() else _to_halves_in_turn(low, high)
+
+
+@device_function
+def floats_to_bfloat16s(low: f32, high: f32) -> u32:
+    if is_ampere():
+        return _to_bfloat16s(low, high)
+    return u32(float_to_bfloat16(low) & 0xFFFF | float_to_bfloat16(high) << 16)
 
 
 @device_function
