@@ -72,9 +72,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "--shapes",
         nargs="+",
         type=linear.parse_shapes,
-        default=list(linear.SHAPE_SETS.values()),
+        default=[linear.SHAPE_SETS[name] for name in ("main", "8b", "example")],
         metavar="INxOUT",
-        help="the layers' shapes, or a set: main (16384x5120), 8b or example (default: all three)",
+        help="the layers' shapes, or a set: main (16384x5120), 8b, example or batches "
+        "(default: the first three)",
     )
     parser.add_argument(
         "--activations",

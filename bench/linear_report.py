@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from bench.linear import by_tokens
 from bench.linear.reference import QTYPES
 from bench.linear.tables import VIEWS
 from bench.reports.command import main
@@ -13,6 +14,9 @@ from bench.reports.tables import Results, batches_of
 def plot(results: Results, hardware: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
+    if not any(case in QTYPES for case, _ in results):
+        by_tokens.plot(results, hardware, file)
+        return
     batches = batches_of(results)
     figure = Figure(figsize=(10, 0.8 + 1.8 * len(batches)), layout="constrained")
     figure.suptitle(f"16,384 inputs by 5,120 outputs on {hardware}: lower is better")

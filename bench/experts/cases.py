@@ -18,9 +18,10 @@ from bench.harness import limit, timers
 from bench.harness.case import Calls, Case, Trial, require
 from bench.harness.setting import Setting
 from bench.linear.reference import relative_error
+from bench.peers import humming
 from bench.peers.ggml import Ggml, find_ggml
 from bench.peers.ggml_experts import GgmlLayer
-from bench.peers.torch_experts import TorchLayer
+from bench.peers.torch_experts import HummingLayer, TorchLayer
 
 _CPU_TOKENS, _GPU_TOKENS = (1, 16, 256), (1, 16, 64, 256, 2048)
 _ROTATED_BYTES, _MOST_LAYERS, _GRAPH_LENGTH = 600e6, 2, 16
@@ -52,9 +53,15 @@ class _Contestants:
             f"ggml {ggml.version} {layout}": [GgmlLayer(ggml, self._layer, layout) for _ in copies]
             for layout in (ggml.layouts if ggml else ())
         }
-        self._torch = []
+        kinds: dict[str, Any] = {}
         if setting.is_gpu and setting.torch:
-            self._torch = [TorchLayer(setting.torch, self._layer, setting.device) for _ in copies]
+            kinds[_TORCH] = TorchLayer
+            if name := humming.find_humming():
+                kinds[f"{name}, 4-bit products"] = HummingLayer
+        self._grouped = {
+            name: [kind(setting.torch, self._layer, setting.device) for _ in copies]
+            for name, kind in kinds.items()
+        }
         self._to_read = setting.xp.ones(layer_bytes, np.uint8)
 
     def _make_ours(self) -> Callable[..., Any]:
@@ -93,9 +100,9 @@ class _Contestants:
         ours = calls_of(self._ours)
         peers = {name: calls_of([c.call for c in copies]) for name, copies in self._peers.items()}
         checked = {"numbakern": ours, **peers}
-        if self._torch:
-            products, checked[_TORCH] = zip(*calls_of([c.call for c in self._torch]), strict=True)
-            peers[_TORCH] = timers.in_torch_graph(self._setting.torch, products)
+        for name, copies in self._grouped.items():
+            products, checked[name] = zip(*calls_of([c.call for c in copies]), strict=True)
+            peers[name] = timers.in_torch_graph(self._setting.torch, products)
 
         def check() -> None:
             for number in {0, len(self._ours) - 1}:
@@ -105,7 +112,9 @@ class _Contestants:
                     error = relative_error(
                         self._setting.to_numpy(calls[number]())[tokens], expected
                     )
-                    require(error < 0.04, f"{name} is off by {error:.3g} on a layer of experts")
+                    # Each of Humming's three stacks adds its own rounding.
+                    bound = 2 * humming.TOLERANCE if name.startswith("Humming") else 0.04
+                    require(error < bound, f"{name} is off by {error:.3g} on a layer of experts")
 
         return Trial(ours, self._readers(sizes), check, peers)
 

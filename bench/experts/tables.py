@@ -36,6 +36,16 @@ def times(results: Results) -> str:
     return markdown(["Case", "Batch", "numbakern", "Bare read", "Peer", "Speed-up"], rows)
 
 
+def by_peer(results: Results) -> str:
+    """With each peer's time, and our speed-up over it in brackets."""
+    peers, rows = list(dict.fromkeys(p for r in results.values() for p in r["peers"])), []
+    for (case, batch), result in results.items():
+        us, limit, own = result["us"], result["limit_us"], result["peers"]
+        cells = [f"{microseconds(own[p])} ({own[p] / us:.2f}x)" if p in own else "" for p in peers]
+        rows.append([case, str(batch), microseconds(us), f"{us / limit:.2f}", *cells])
+    return markdown(["Case", "Batch", "numbakern", "Over a bare read", *peers], rows)
+
+
 def plot(results: Results, hardware: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -64,4 +74,4 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     figure.savefig(file, dpi=90)
 
 
-VIEWS: Views = {"summary": summary, "times": times}
+VIEWS: Views = {"summary": summary, "times": times, "by-peer": by_peer}

@@ -23,7 +23,7 @@ class Setting:
 
     def to_numpy(self, array: Any) -> np.ndarray:
         if hasattr(array, "cpu"):
-            return array.cpu().numpy()
+            return (array.float() if array.dtype == self.torch.bfloat16 else array).cpu().numpy()
         return array.get() if hasattr(array, "get") else np.asarray(array)
 
     def wait(self) -> None:

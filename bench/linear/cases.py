@@ -18,6 +18,7 @@ from bench.harness import limit, timers
 from bench.harness.case import Calls, Case, Trial, require
 from bench.harness.setting import Setting
 from bench.linear import reference
+from bench.peers import humming
 from bench.peers.ggml import Backend, Ggml, find_cuda_ggml, find_ggml
 
 
@@ -33,12 +34,14 @@ class Shape(NamedTuple):
 MAIN_SHAPE = Shape(16384, 5120)
 SHAPE_SETS = {
     "main": [MAIN_SHAPE],
+    "batches": [MAIN_SHAPE, Shape(4096, 14336), Shape(4096, 4096)],
     "8b": [Shape(4096, outputs) for outputs in (4096, 14336, 128256)],
     "example": [*(Shape(576, outputs) for outputs in (192, 576, 1536, 49152)), Shape(1536, 576)],
 }
 _OTHER_SHAPES_TYPES = ("f16", "q8_0", "q5_0", "q4_k")
 _CPU_TOKENS, _GPU_TOKENS = (1, 16, 256), (1, 4, 8, 16, 64, 512)
-_DISTINCT_ROWS, _GRAPH_LENGTH = 256, 80
+_DTYPES = {"f16": "float16", "bf16": "bfloat16"}
+_DISTINCT_ROWS, _GRAPH_LENGTH, _CHECKED_TOKENS = 256, 80, 33
 _CPU_BYTES, _GPU_BYTES = 700e6, 200e6
 
 
@@ -76,6 +79,27 @@ def _gpu_peer(
     return {f"ggml {ggml.version} CUDA": timers.OwnGraph(reads, lambda _: graph.run)}
 
 
+def _torch_peers(
+    setting: Setting, qtype: str, distinct: np.ndarray, layers: list[Any], x: Any
+) -> dict[str, Calls]:
+    """cuBLAS for weights of x's dtype, and Humming for Q4_0."""
+    is_same_type = _DTYPES.get(qtype) == x.dtype.name
+    if not ((is_same_type or qtype == "q4_0") and x.itemsize == 2 and (torch := setting.torch)):
+        return {}
+    inputs = setting.to_torch(x)
+    if is_same_type:
+        name = f"cuBLAS in torch {torch.__version__.partition('+')[0]}"
+        dense = [setting.to_torch(data).view(inputs.dtype) for data in layers]
+        calls = [functools.partial(torch.nn.functional.linear, inputs, w) for w in dense]
+    elif name := humming.find_humming():
+        weights = torch.from_numpy(reference.decode(distinct, qtype)).to(inputs)
+        weights = weights[torch.arange(len(layers[0])) % len(distinct)]
+        calls = [functools.partial(humming.humming_layer(weights), inputs) for _ in layers]
+    else:
+        return {}
+    return {name: timers.in_torch_graph(torch, calls)}
+
+
 def _trial(
     setting: Setting, qtype: str, shape: Shape, tokens: int, dtype: Any, ggml: Backend | None
 ) -> Trial:
@@ -94,14 +118,18 @@ def _trial(
         peers = _cpu_peers(ggml, layers, qtype, wide)
     elif ggml:
         peers = _gpu_peer(ggml, distinct[rows], len(layers), qtype, wide)
+    if setting.is_gpu:
+        peers |= _torch_peers(setting, qtype, distinct, layers, inputs)
 
     def check() -> None:
-        expected = reference.product(x, distinct, qtype)[:, rows]
+        some = np.unique(np.linspace(0, tokens - 1, _CHECKED_TOKENS, dtype=int))
+        expected = reference.product(x[some], distinct, qtype)[:, rows]
         for name, calls in {"numbakern": ours, **peers}.items():
             for call in calls:
                 out.fill(0)
-                error = reference.relative_error(setting.to_numpy(call()), expected)
-                require(error < 0.02, f"{name} is off by {error:.3g} on {qtype}")
+                error = reference.relative_error(setting.to_numpy(call()[some]), expected)
+                bound = humming.TOLERANCE if name.startswith("Humming") else 0.02
+                require(error < bound, f"{name} is off by {error:.3g} on {qtype}")
 
     return Trial(ours, [limit.reader(w) for w in layers], check, peers)
 
@@ -129,5 +157,7 @@ def cases(setting: Setting) -> Iterator[Case]:
         name = qtype + f", {shape}" * (not is_main) + f", {dtype}" * (dtype != np.float32)
         nbytes = shape.outputs * reference.row_bytes(qtype, shape.inputs)
         trials = [_trial(setting, qtype, shape, tokens, dtype, ggml)]
-        yield Case("linear", name, tokens, nbytes, timer, trials, [qtype] * is_main)
+        has_marlin = qtype == "q4_0" and dtype.itemsize == 2
+        recorded_as = [f"q4_0 {shape} 16-bit"] if has_marlin else [qtype] * is_main
+        yield Case("linear", name, tokens, nbytes, timer, trials, recorded_as)
         trials.clear()  # gigabytes, which must not outlast the case

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+from bench.linear import by_tokens
 from bench.linear.reference import QTYPES, QUANTIZED
 from bench.reports.tables import Results, Views, batches_of, ratio_table, speed_up, time_table
 
@@ -57,4 +58,5 @@ VIEWS: Views = {
     "types": functools.partial(table, cases=r"\w+"),
     "16-bit": functools.partial(table, cases=r"\w+, b?float16"),
     "shapes": functools.partial(table, cases=r"\w+, \d+x\d+.*"),
+    **by_tokens.VIEWS,
 }

@@ -1,3 +1,4 @@
+from bench.linear import by_tokens
 from bench.linear import tables as linear_tables
 from bench.sampling import tables as sampling_tables
 
@@ -47,3 +48,21 @@ def test_a_linear_report_keeps_types_shapes_and_batches_apart():
     assert linear_tables.VIEWS["shapes"](results).splitlines()[2:] == [
         "| q4_k, 4096x4096 | 1.0 | 100 | 1.0 (50.00x) |"
     ]
+
+
+def test_batches_are_set_against_each_peer_and_the_next_even_count():
+    def result(us, **peers):
+        return {"us": us, "peers": {f"{name} 1.0": time for name, time in peers.items()}}
+
+    results = {
+        ("q4_0, bfloat16", 33): result(9, Humming=100),
+        ("q4_0, bfloat16", 64): result(10, Humming=5, Marlin=30),
+        ("q4_0, 8x8, bfloat16", 64): result(1, Humming=8),
+        ("q6_k, 8x8, bfloat16", 64): result(1.5),
+    }
+    summary = by_tokens.summary(results)
+    assert "| Speed-up over Humming, 32 to 128 tokens | 2.00 | 0.50 | 8.00 |" in summary
+    assert "Marlin, 32 tokens and more | 3.00 |" in summary
+    assert "the next power of two | 0.90 |" in summary
+    assert "| Time of Q6_K over Q4_0's | 1.50 |" in by_tokens.against_q4_0(results)
+    assert "| q4_0, 16384x5120 | Marlin |  | 30.0 |" in by_tokens.times(results)
