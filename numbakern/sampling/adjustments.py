@@ -40,28 +40,44 @@ class Place(NamedTuple):
 
 
 @nl.device_function
-def _draws_at(draws: Draws, request: i64, position: i64) -> Draws:
-    """Each row of a chain has a seed of its own, drawn from the request's."""
-    seed, offset = nl.read_integer(draws.seed, request), nl.read_integer(draws.offset, request)
-    low, high, _, _ = philox(seed, offset, 0 if draws.seed.step else request, _SEEDING + position)
-    own_seed = nl.Integers(nl.cast(0, u8), i32(0), i32(1), i64(high) << 32 | i64(low))
-    return Draws(draws.rows, own_seed, nl.Integers(nl.cast(0, u8), i32(0), i32(0), i64(0)))
+def _scalar(value: i64, step: i32) -> nl.Integers:
+    return nl.Integers(nl.cast(0, u8), i32(0), step, value)
 
 
 @nl.device_function
 def place_of(batch: Batch, draws: Draws, adjustments: Adjustments, output: i64) -> Place:
-    if adjustments.positions == 0:
-        row = nl.read_index(draws.rows, output)
-        return Place(row, row if 0 <= row < batch.rows else 0, draws)
-    request, position = divmod(i64(output), adjustments.positions)
-    before = nl.read_integer(adjustments.draft_ids, output - request - 1) if position else 0
-    row = i64(output) if 0 <= before < batch.vocabulary else -1  # the draft has ended
-    return Place(row, request, _draws_at(draws, request, position))
+    """Each row of a chain has a seed of its own, drawn from the request's.
+
+    Its seed and offset are scalars, which hold fewer of a GPU's registers.
+    """
+    row, request, position, step = nl.read_index(draws.rows, output), output, 0, draws.seed.step
+    settings = row if 0 <= row < batch.rows else 0
+    if adjustments.positions:  # there are under 2**31 rows
+        settings = request = i64(u32(output) // u32(adjustments.positions))
+        position = output - request * adjustments.positions
+    seed, offset = nl.read_integer(draws.seed, request), nl.read_integer(draws.offset, request)
+    if adjustments.positions:
+        low, high, _, _ = philox(seed, offset, 0 if step else request, _SEEDING + position)
+        seed, offset, step = i64(high) << 32 | i64(low), 0, i32(1)
+    own = Draws(draws.rows, _scalar(seed, i32(step)), _scalar(i64(offset), i32(0)))
+    return Place(row, i64(settings), own)
+
+
+@nl.device_function
+def _has_ended(batch: Batch, adjustments: Adjustments, place: Place) -> bool:
+    """Whether the row comes after the end of its draft."""
+    if adjustments.positions == 0 or place.row == place.settings * adjustments.positions:
+        return False
+    before = nl.read_integer(adjustments.draft_ids, place.row - place.settings - 1)
+    return not 0 <= before < batch.vocabulary
 
 
 @functools.cache
 def make_read_adjusted(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    """Make ``read_adjusted(batch, filters, adjustments, place, output)``, a `Request`."""
+    """Make ``read_adjusted(batch, filters, adjustments, place, output)``, a `Request`.
+
+    Before it, a kernel need wait for its inputs only if `settings.reads_arrays`.
+    """
     request_for = make_request_for(weighting, dtype)
 
     @nl.device_function
@@ -69,10 +85,12 @@ def make_read_adjusted(weighting: Weighting, dtype: np.dtype) -> Callable[..., A
         batch: Batch, filters: Filters, adjustments: Adjustments, place: Place, output: i64
     ) -> Request:
         request = request_for(batch, place.row, filters, place.settings, place.draws, output)
+        nl.wait_for_inputs()  # late, so that the arithmetic above overlaps it
         patches = adjustments.patches + place.settings * adjustments.patch_words
         if nl.address_of(patches) and not patches[0]:
             patches = nl.cast(0, u32)
         cap = valid_softcap(nl.read_setting(adjustments.softcap, place.settings))
-        return Request(with_adjustments(request.row, cap, patches), *request[1:])
+        length = i32(0) if _has_ended(batch, adjustments, place) else request.row.length
+        return Request(with_adjustments(request.row, length, cap, patches), *request[1:])
 
     return read_adjusted

@@ -14,7 +14,7 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, KERNEL_FLOATS
 from numbakern.runtime.host.tracing import pure
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
-from numbakern.sampling.adjustments import UNADJUSTED, Adjustments
+from numbakern.sampling.adjustments import UNADJUSTED, Adjustments, make_read_adjusted, place_of
 from numbakern.sampling.draw import make_draw_and_seek
 from numbakern.sampling.draw.cuda import make_descend
 from numbakern.sampling.epilogue import ChosenIds, make_filter_row, make_softmax_row
@@ -26,7 +26,7 @@ from numbakern.sampling.reduce.cuda import clear_spare_splits, make_reduce_row, 
 from numbakern.sampling.rejection.cuda import make_rejection
 from numbakern.sampling.rows import TILE, Batch, Logits
 from numbakern.sampling.rows.cuda import HELD_SPLITS, THREADS, WARPS, Work, leads
-from numbakern.sampling.runs import Runs, make_sample_run, make_sort_outputs, runs_of, single_runs
+from numbakern.sampling.runs import Runs, make_sample_run, make_sort_outputs, runs_of
 from numbakern.sampling.sampler import make_sampler
 from numbakern.sampling.settings import (
     Draws,
@@ -116,6 +116,28 @@ def make_sample_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     return sample
 
 
+@jit.variants(KERNEL_FLOATS)
+def make_adjusted_kernel(dtype: np.dtype) -> jit.CudaKernel:
+    read_adjusted = make_read_adjusted(LOGITS, dtype)
+    _, prepare, choose = make_sampler(LOGITS, make_steps(LOGITS, dtype))
+
+    @_row_kernel
+    def sample_adjusted(
+        batch: Batch, filters: Filters, draws: Draws, tokens: Tokens, adjustments: Adjustments
+    ) -> None:
+        """`sample`, with the adjustments that would slow that kernel down."""
+        work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
+        if reads_arrays(filters, draws):
+            nl.wait_for_inputs()
+        place = place_of(batch, draws, adjustments, output)
+        request = read_adjusted(batch, filters, adjustments, place, output)
+        token = choose(request, work, prepare(request, work), place.draws, output)[0]
+        if writes():
+            write_token(tokens, output, token)
+
+    return sample_adjusted
+
+
 @jit.variants_from([*((LOGITS, dtype) for dtype in KERNEL_FLOATS), (PROBABILITIES, FLOAT32)])
 def make_runs_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     sample_run = make_sample_run(weighting, dtype, make_steps(weighting, dtype))
@@ -129,10 +151,7 @@ def make_runs_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
         adjustments: Adjustments,
         runs: Runs,
     ) -> None:
-        """`sample`, with the adjustments and runs that would cost that kernel registers.
-
-        A cluster owns a run of outputs, and is one block if the run may be longer than one.
-        """
+        """`sample` for many draws from each row. A block owns a run of outputs."""
         work, run = begin(new_work(), batch.splits), i64(nl.cluster_index())
         nl.wait_for_inputs()
         sample_run(batch, filters, draws, adjustments, runs, run, work, tokens, writes())
@@ -297,8 +316,7 @@ def sample(
     elif adjustments is UNADJUSTED:
         launch_rows(context, make_sample_kernel(weighting, dtype), outputs, batch, *arguments)
     else:
-        kernel, runs = make_runs_kernel(weighting, dtype), single_runs(outputs)
-        launch_rows(context, kernel, outputs, batch, *arguments, adjustments, runs)
+        launch_rows(context, make_adjusted_kernel(dtype), outputs, batch, *arguments, adjustments)
 
 
 def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:

@@ -100,8 +100,8 @@ def make_sample_run(weighting: Weighting, dtype: np.dtype, steps: Steps) -> Call
     ) -> None:
         at, end = run * runs.length, min((run + 1) * runs.length, runs.outputs)
         output = _output_at(runs, at)
+        place = place_of(batch, draws, adjustments, output)
         while True:
-            place = place_of(batch, draws, adjustments, output)
             request = read_adjusted(batch, filters, adjustments, place, output)
             reduced = prepare(request, work)
             while True:
@@ -112,12 +112,14 @@ def make_sample_run(weighting: Weighting, dtype: np.dtype, steps: Steps) -> Call
                 if at == end:
                     return
                 sync()
-                output = _output_at(runs, at)
-                if not is_reusable or nl.read_index(draws.rows, output) != place.row:
+                output, last_row = _output_at(runs, at), place.row
+                place = place_of(batch, draws, adjustments, output)
+                if not is_reusable or place.row != last_row:
                     break
                 if request.row.scale < f32(math.inf):  # a greedy row's uniforms are fixed
                     row, k, top_p, min_p, joint, _ = request
-                    request = Request(row, k, top_p, min_p, joint, uniforms_for(draws, output, 0))
+                    uniforms = uniforms_for(place.draws, output, 0)
+                    request = Request(row, k, top_p, min_p, joint, uniforms)
             restart(work)
 
     return sample_run

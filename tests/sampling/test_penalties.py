@@ -60,7 +60,7 @@ def test_a_repetition_that_is_not_positive_is_off_in_an_array(device):
 @pytest.mark.parametrize("frequency", [0, 0.25])
 @pytest.mark.parametrize(
     ("vocabulary", "width"),
-    [(50, 400), (128_512, 16), (128_512, 9000), (3_200_000, 300)],  # the last outgrows a block
+    [(50, 400), (128_512, 16), (128_512, 9000), (8_000_000, 300)],  # the last outgrows a block
 )
 def test_ids_beyond_a_length_do_not_count(device, vocabulary, width, frequency):
     rng = np.random.default_rng(0)

@@ -18,7 +18,6 @@ from numbakern.sampling.ordering import FRACTION_BITS
 from numbakern.sampling.penalties import (
     BIASED,
     GENERATED,
-    PROMPTED,
     Histories,
     History,
     IdList,
@@ -27,15 +26,18 @@ from numbakern.sampling.penalties import (
     widest,
 )
 from numbakern.sampling.rows import GROUP, MASK_SHIFT, TILE, Logits, split_row
-from numbakern.sampling.rows.patches import HEADER_WORDS, repeated
+from numbakern.sampling.rows.patches import HEADER_WORDS, bit_for, repeated
 from numbakern.sampling.softcap import softcap, valid_softcap
 
 _THREADS, _BLOCKS, _MOST_PARTS = 512, 2, 16
 _WARPS = _THREADS // nl.WARP
 #: The ids that a thread asks memory for before it waits for any.
 _HELD = 8
-_SHARED_WORDS = 12_000
-_shared_words, _held_tokens = nl.shared_array(u32, _SHARED_WORDS), nl.local_array(i64, _HELD)
+_held_tokens, _held_biases = nl.local_array(i64, _HELD), nl.local_array(f32, _HELD)
+#: Of each block's share of an SM: what the driver and the collectives take.
+_RESERVED_BYTES = 2048
+_LEAST_SHARED_WORDS = 8192
+_TILE_GROUPS = TILE // GROUP
 #: A slot is a token and a mark. With biases, it also has their sum, and their largest size.
 _SLOT_WORDS, _BIASED_SLOT_WORDS = 2, 6
 #: A mark holds this flag, and above it how often the token was generated.
@@ -52,12 +54,13 @@ class _Parts(NamedTuple):
     part_groups: i32
     groups: i32
     slot_words: i32
+    shared_words: i32
     scratch: Pointer[u32]
     scratch_words: i64
 
 
 class _Table(NamedTuple):
-    """For each of a part's groups: its tokens' bits, and the first one's slot."""
+    """For each 32 of a part's tokens, as `bit_for` orders them: their bits, and the first slot."""
 
     pairs: Pointer[u32]
     first: i64  # a token
@@ -71,15 +74,16 @@ class _Slots(NamedTuple):
     largest: Pointer[u32]  # a magnitude's bits, inverted
 
 
-def _make_visit(visit: Callable[..., Any]) -> Callable[..., Any]:
-    """Make ``visit_all(ids, table, state)``, which calls ``visit(table, state, token, at)``.
+def _make_visit(visit: Callable[..., Any], has_biases: bool = False) -> Callable[..., Any]:
+    """Make ``visit_all(ids, biases, table, state)``, for ``visit(table, state, token, bias)``.
 
     That gets the part's tokens, counted from its first. This thread's ids below it are counted.
     """
 
     @nl.device_function
-    def visit_all(ids: IdList, table: _Table, state: Any) -> i32:
-        tokens, length, below = _held_tokens(), i32(ids.end - ids.start), i32(0)
+    def visit_all(ids: IdList, biases: Pointer[f32], table: _Table, state: Any) -> i32:
+        tokens, amounts = _held_tokens(), _held_biases()
+        length, below = i32(ids.end - ids.start), i32(0)
         for first in nl.span(nl.thread_index(), length, _HELD * _THREADS):
             wide = nl.cast(ids.entries.data, i64) + (ids.start + first)
             narrow, left = nl.cast(ids.entries.data, i32) + (ids.start + first), length - first
@@ -90,36 +94,47 @@ def _make_visit(visit: Callable[..., Any]) -> Callable[..., Any]:
                 for held in nl.unroll(_HELD):
                     tokens[held] = narrow[held * _THREADS] if held * _THREADS < left else i32(-1)
             for held in nl.unroll(_HELD):
+                at, is_there = ids.start + first + held * _THREADS, held * _THREADS < left
+                amounts[held] = biases[at] if has_biases and is_there else f32(0)
+            for held in nl.unroll(_HELD):
                 below = i32(below + (u64(tokens[held]) < u64(table.first)))
                 if u64(tokens[held] - table.first) < u64(table.tokens):
-                    at = ids.start + first + held * _THREADS
-                    visit(table, state, i32(tokens[held] - table.first), at)
+                    visit(table, state, i32(tokens[held] - table.first), amounts[held])
         return below
 
     return visit_all
 
 
 @nl.device_function
-def _set_bit(table: _Table, unused: i64, token: i32, at: i64) -> None:
-    nl.atomic_or(table.pairs + 2 * (token >> MASK_SHIFT), 1 << (token & GROUP - 1))
+def _set_bit(table: _Table, logits: nl.Floats, token: i32, unused: f32) -> None:
+    """`logits` starts at the part's first. Memory then answers while the slots are filled."""
+    bit = bit_for(token)
+    nl.prefetch_to_l2(logits.data + token * (4 if logits.code == nl.FLOAT32_CODE else 2))
+    nl.atomic_or(table.pairs + 2 * (bit >> MASK_SHIFT), 1 << (bit & GROUP - 1))
 
 
 @nl.device_function
 def _slot_of(table: _Table, token: i32) -> i32:
-    bits, first = nl.load_2_words(table.pairs + 2 * (token >> MASK_SHIFT))
-    return i32(first + nl.popcount(u32(bits & (1 << (token & GROUP - 1)) - 1)))
+    bit = bit_for(token)
+    bits, first = nl.load_2_words(table.pairs + 2 * (bit >> MASK_SHIFT))
+    return i32(first + nl.popcount(u32(bits & (1 << (bit & GROUP - 1)) - 1)))
 
 
 @nl.device_function
-def _mark(table: _Table, state: tuple[_Slots, Pointer[f32], i32], token: i32, at: i64) -> None:
-    (slots, biases, kind), slot = state, _slot_of(table, token)
+def _mark(table: _Table, state: tuple[_Slots, i32], token: i32, unused: f32) -> None:
+    (slots, kind), slot = state, _slot_of(table, token)
     slots.tokens[slot] = token
     if kind == GENERATED:
         nl.atomic_add(slots.marks + slot, _ONCE_GENERATED)
-    elif kind == PROMPTED:
-        nl.atomic_or(slots.marks + slot, _IN_PROMPT)
     else:
-        nl.atomic_unsigned_min(slots.largest + slot, ~(nl.float_bits(biases[at]) & _MAGNITUDE))
+        nl.atomic_or(slots.marks + slot, _IN_PROMPT)
+
+
+@nl.device_function
+def _measure_bias(table: _Table, slots: _Slots, token: i32, bias: f32) -> None:
+    slot = _slot_of(table, token)
+    slots.tokens[slot] = token
+    nl.atomic_unsigned_min(slots.largest + slot, ~(nl.float_bits(bias) & _MAGNITUDE))
 
 
 @nl.device_function
@@ -128,10 +143,10 @@ def _exponent(magnitude: i32) -> i32:
 
 
 @nl.device_function
-def _add_bias(table: _Table, state: tuple[_Slots, Pointer[f32]], token: i32, at: i64) -> None:
+def _add_bias(table: _Table, slots: _Slots, token: i32, bias: f32) -> None:
     """Beside an infinity, only the infinities are counted: each sign in one half of the sum."""
-    (slots, biases), slot = state, _slot_of(table, token)
-    bits, largest = nl.float_bits(biases[at]), i32(~slots.largest[slot])
+    slot = _slot_of(table, token)
+    bits, largest = nl.float_bits(bias), i32(~slots.largest[slot])
     magnitude = i32(bits & _MAGNITUDE)
     if largest >= _INFINITY:
         amount = i64(magnitude == _INFINITY) << (32 if bits < 0 else 0)
@@ -155,31 +170,28 @@ def _bias_in(slots: _Slots, slot: i32) -> f32:
     return nl.multiply_unfused(f32(total) * f32(2.0 ** -(FRACTION_BITS + _GUARD_BITS)), unit)
 
 
-_set_bits, _mark_all, _add_biases = (
-    _make_visit(_set_bit),
-    _make_visit(_mark),
-    _make_visit(_add_bias),
-)
+_set_bits, _mark_all = _make_visit(_set_bit), _make_visit(_mark)
+_measure_biases, _add_biases = _make_visit(_measure_bias, True), _make_visit(_add_bias, True)
 
 
 @nl.device_function
-def _assign_slots(table: _Table, groups: i32, history: History) -> tuple[i32, i32]:
+def _assign_slots(
+    table: _Table, groups: i32, history: History, logits: nl.Floats
+) -> tuple[i32, i32]:
     """Give their number, and a number that the earlier parts' slots do not exceed."""
     for group in nl.span(nl.thread_index(), groups, _THREADS):
         table.pairs[2 * group] = 0
     nl.sync_block()
     below = i64(0)
     for kind in nl.span(0, 3, 1):
-        below += _set_bits(history.lists[kind], table, 0)
-    earlier, count = i32(min(nl.block_integer_sum(i32(below), _WARPS), table.first)), i32(0)
-    for first in nl.span(0, groups, _THREADS):
-        group = i32(first + nl.thread_index())
-        mine = i32(nl.popcount(table.pairs[2 * group])) if group < groups else i32(0)
-        running, added = nl.block_prefix_count(mine, _WARPS)
-        if group < groups:
-            table.pairs[2 * group + 1] = count + running - mine
-        count = i32(count + added)
-        nl.sync_block()
+        below += _set_bits(history.lists[kind], nl.cast(0, f32), table, logits)
+    earlier, mine = i32(min(nl.block_integer_sum(i32(below), _WARPS), table.first)), i32(0)
+    for group in nl.span(nl.thread_index(), groups, _THREADS):
+        mine = i32(mine + nl.popcount(table.pairs[2 * group]))
+    slot, count = nl.block_prefix_count(mine, _WARPS)
+    for group in nl.span(nl.thread_index(), groups, _THREADS):
+        slot = i32(slot - nl.popcount(table.pairs[2 * group]))
+        table.pairs[2 * group + 1] = slot
     return count, earlier
 
 
@@ -195,11 +207,12 @@ def _fill_slots(
         if has_biases:
             slots.sums[slot], slots.largest[slot] = 0, _NO_BIAS
     nl.sync_block()
-    for kind in nl.span(0, 3, 1):
-        _mark_all(history.lists[kind], table, (slots, biases, kind))
+    for kind in nl.span(0, BIASED, 1):
+        _mark_all(history.lists[kind], biases, table, (slots, kind))
+    _measure_biases(biased, biases, table, slots)
     nl.sync_block()
     if has_biases:
-        _add_biases(biased, table, (slots, biases))
+        _add_biases(biased, biases, table, slots)
         nl.sync_block()
     return has_biases
 
@@ -219,13 +232,16 @@ def penalties_kernel(
         return
 
     groups, first = min(parts.part_groups, i32(parts.groups - first_group)), first_group * GROUP
-    scratch, pairs, used = parts.scratch + number * parts.scratch_words, _shared_words(), 2 * groups
-    if used > _SHARED_WORDS:
+    scratch, start = parts.scratch + number * parts.scratch_words, number * logits.stride + first
+    pairs, used = nl.dynamic_shared(), 2 * groups
+    if used > parts.shared_words:
         pairs, used = scratch + 2 * first_group, 0
     table = _Table(pairs, first, max(min(groups * GROUP, logits.vocabulary - first), 0))
-    count, earlier = _assign_slots(table, groups, history)
-    words = _shared_words() + used
-    if used + count * parts.slot_words > _SHARED_WORDS:
+    data, code = logits.values
+    own = nl.Floats(data + start * (4 if code == nl.FLOAT32_CODE else 2), code)
+    count, earlier = _assign_slots(table, groups, history, own)
+    words = nl.dynamic_shared() + used
+    if used + count * parts.slot_words > parts.shared_words:
         words = scratch + (2 * parts.groups + earlier * parts.slot_words)
     slots = _Slots(words, words + count, nl.cast(words + 2 * count, i64), words + 4 * count)
     has_biases = _fill_slots(table, history, histories.biases, slots, count)
@@ -237,8 +253,8 @@ def penalties_kernel(
             pair[0], pair[1] = pairs[2 * group], values_start + pairs[2 * group + 1]
     cap = valid_softcap(nl.read_setting(target.softcap, number))
     for slot in nl.span(nl.thread_index(), count, _THREADS):
-        at, mark = number * logits.stride + first + slots.tokens[slot], slots.marks[slot]
-        value = nl.read_float(logits.values, at)
+        at, mark = i64(slots.tokens[slot]), slots.marks[slot]
+        value = nl.read_float(own, at)
         value = softcap(value, cap) if cap else value
         value += _bias_in(slots, slot) if has_biases else f32(0)
         if mark:
@@ -247,37 +263,50 @@ def penalties_kernel(
         if nl.address_of(patches):
             nl.cast(patches, f32)[values_start + slot] = value
         else:
-            nl.write_float(logits.values, at, value)
+            nl.write_float(own, at, value)
 
 
 @pure
 @functools.lru_cache(maxsize=1024)
-def _groups_in_part(multiprocessors: int, rows: int, groups: int, ids: int, slot_words: int) -> int:
-    """So few that spread-out ids fit shared memory, and that a few long rows occupy the GPU."""
+def _divide(gpu: Any, rows: int, groups: int, ids: int, slot_words: int) -> tuple[int, int]:
+    """A part's groups, which are whole tiles, and its words of shared memory.
+
+    They are so few that spread-out ids fit, and that a few long rows occupy the GPU.
+    """
+    room = (gpu.shared_bytes // _BLOCKS - _RESERVED_BYTES) // 4
     words = 2 * groups + min(ids, groups * GROUP) * slot_words
-    to_fit = nl.ceil_div(words + words // 8, _SHARED_WORDS)
-    to_occupy = min(_BLOCKS * multiprocessors // rows, nl.ceil_div(groups + ids, _THREADS))
-    return nl.ceil_div(groups, min(max(to_fit, to_occupy), _MOST_PARTS, (2**31 - 1) // rows))
+    to_fit = nl.ceil_div(words + words // 8, room)
+    to_occupy = min(_BLOCKS * gpu.multiprocessors // rows, nl.ceil_div(groups + ids, _THREADS))
+    parts = min(max(to_fit, to_occupy), _MOST_PARTS, (2**31 - 1) // rows)
+    each = nl.ceil_div(groups, parts * _TILE_GROUPS) * _TILE_GROUPS
+    # What is left is the L1 cache, from which the ids are read again.
+    return each, min(max(nl.ceil_div(2 * words, parts), _LEAST_SHARED_WORDS), room)
 
 
 def _parts_for(context: Any, logits: Logits, histories: Histories) -> tuple[_Parts, int]:
     """All but the scratch's address, and the most slots that a row has."""
-    groups, ids = math.prod(split_row(logits.vocabulary)) * TILE // GROUP, widest(histories)
+    groups, ids = math.prod(split_row(logits.vocabulary)) * _TILE_GROUPS, widest(histories)
     slot_words = _BIASED_SLOT_WORDS if histories.biased.width else _SLOT_WORDS
-    each = _groups_in_part(context.gpu.multiprocessors, logits.rows, groups, ids, slot_words)
+    each, shared_words = _divide(context.gpu, logits.rows, groups, ids, slot_words)
     slots, scratch_words = min(ids, logits.vocabulary), 0
-    if 2 * each + min(slots, each * GROUP) * slot_words > _SHARED_WORDS:
+    if 2 * each + min(slots, each * GROUP) * slot_words > shared_words:
         scratch_words = 2 * groups + slots * slot_words
-    parts = _Parts(nl.ceil_div(groups, each), each, groups, slot_words, nl.ABSENT, scratch_words)
-    return parts, slots
+    sizes = nl.ceil_div(groups, each), each, groups, slot_words, shared_words
+    return _Parts(*sizes, nl.ABSENT, scratch_words), slots
+
+
+def _launch(
+    context: Any, logits: Logits, histories: Histories, parts: _Parts, target: Adjustments
+) -> None:
+    blocks, arguments = logits.rows * parts.per_row, (logits, histories, parts, target)
+    context.launch(penalties_kernel, blocks, *arguments, shared_bytes=4 * parts.shared_words)
 
 
 def penalize(context: Any, logits: Logits, histories: Histories) -> None:
     parts = _parts_for(context, logits, histories)[0]
     if parts.scratch_words:
         parts = parts._replace(scratch=context.scratch(logits.rows * parts.scratch_words * 4)[0])
-    blocks = logits.rows * parts.per_row
-    context.launch(penalties_kernel, blocks, logits, histories, parts, UNADJUSTED)
+    _launch(context, logits, histories, parts, UNADJUSTED)
 
 
 def with_patches(
@@ -289,6 +318,5 @@ def with_patches(
         logits.rows * words * 4, logits.rows * parts.scratch_words * 4
     )
     adjustments = adjustments._replace(patches=patches, patch_words=words)
-    arguments = logits, histories, parts._replace(scratch=scratch), adjustments
-    context.launch(penalties_kernel, logits.rows * parts.per_row, *arguments)
+    _launch(context, logits, histories, parts._replace(scratch=scratch), adjustments)
     return adjustments

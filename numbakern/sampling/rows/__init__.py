@@ -123,8 +123,8 @@ def make_row_at(dtype: np.dtype) -> Callable[..., Any]:
 
 
 @nl.device_function
-def with_adjustments(row: Row, cap: f32, patches: Pointer[u32]) -> Row:
-    return Row(row.values, row.allowed, row.length, row.splits, row.tiles, row.scale, cap, patches)
+def with_adjustments(row: Row, length: i32, cap: f32, patches: Pointer[u32]) -> Row:
+    return Row(row.values, row.allowed, length, row.splits, row.tiles, row.scale, cap, patches)
 
 
 @nl.device_function

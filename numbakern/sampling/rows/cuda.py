@@ -190,15 +190,18 @@ def _make_read_stored(dtype: np.dtype, nothing: float) -> Callable[..., Any]:
 
 
 @nl.device_function
-def _adjust_tile(row: Row, tile: i32, values: Pointer[f32]) -> None:
-    if row.softcap:
-        for held in nl.unroll(HELD):
-            values[held] = softcap(values[held], row.softcap)
-    if nl.address_of(row.patches):
-        for quad in nl.unroll(QUADS):
-            index = i32(lane_start(tile) + quad * nl.WARP * QUAD)
-            bits, replacements = patches_from(row.patches, index)
-            overlay(values + quad * QUAD, QUAD, bits, replacements)
+def _mask_tile(row: Row, tile: i32, values: Pointer[f32], nothing: f32) -> u32:
+    """Give the bits of the lane's tokens that stay."""
+    start, kept = lane_start(tile), u32(0)
+    words, shift = row.allowed + (start >> MASK_SHIFT), u32(start & MASK_BITS - 1)
+    left = row.length - start
+    for quad in nl.unroll(QUADS):
+        bits = u32(words[quad * QUAD] >> shift) if quad * nl.WARP * QUAD < left else u32(0)
+        kept = u32(kept | (bits & (1 << QUAD) - 1) << quad * QUAD)
+        for i in nl.unroll(QUAD):
+            if bits & 1 << i == 0:
+                values[quad * QUAD + i] = nothing
+    return kept
 
 
 def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
@@ -242,18 +245,18 @@ def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any
 
     @nl.device_function
     def read_tile(row: Row, tile: i32, values: Pointer[f32]) -> None:
+        """Patches come last, so that their loads do not hold up those of the mask."""
+        bits, replacements, allowed = u32(0), nl.cast(0, f32), u32(0xFFFFFFFF)
         read_stored(row.values, row.length, tile, values)
-        _adjust_tile(row, tile, values)
+        if nl.address_of(row.patches):
+            bits, replacements = patches_from(row.patches, lane_start(tile))
+        if row.softcap:
+            for held in nl.unroll(HELD):
+                values[held] = softcap(values[held], row.softcap)
         if nl.address_of(row.allowed):
-            start = lane_start(tile)
-            words = row.allowed + (start >> MASK_SHIFT)
-            shift = u32(start & MASK_BITS - 1)
-            left = row.length - start
-            for quad in nl.unroll(QUADS):
-                bits = u32(words[quad * QUAD] >> shift) if quad * nl.WARP * QUAD < left else u32(0)
-                for i in nl.unroll(QUAD):
-                    if bits & 1 << i == 0:
-                        values[quad * QUAD + i] = f32(nothing)
+            allowed = _mask_tile(row, tile, values, f32(nothing))
+        if bits:
+            overlay(values, HELD, bits, replacements, allowed)
 
     return read_tile
 

@@ -6,7 +6,7 @@ which the first is 0 if the row has none. After `HEADER_WORDS`, each device has 
 | Device | First | Then, for each patched token in order |
 |---|---|---|
 | CPU | The patches before each tile, and in all | `PATCH_WORDS`, which `patched` applies |
-| GPU | For each group, its patched tokens' bits and the first one's place | Its final value |
+| GPU | For each tile and lane, its patches' bits and the first one's place | Its final value |
 
 A CPU thread applies a patch when its tile is in the cache anyway. A GPU lane cannot pick a register
 by an index, so it tests a bit for each of its tokens.
@@ -48,16 +48,26 @@ def patches_in_tile(patches: Pointer[u32], tiles: i64, tile: i64) -> tuple[Point
 
 
 @nl.device_function
-def patches_from(patches: Pointer[u32], index: i32) -> tuple[u32, Pointer[f32]]:
-    """On a GPU: the bits of a group's tokens from `index` on, and the values of those set."""
-    bits, first = nl.load_2_words(patches + (HEADER_WORDS + 2 * (index >> 5)))
-    before = nl.popcount(u32(bits & (1 << (index & 31)) - 1))
-    return u32(bits >> (index & 31)), nl.cast(patches, f32) + i32(first + before)
+def bit_for(index: i32) -> i32:
+    """On a GPU, where a token's bit is in the table: those that one lane holds share a word."""
+    return i32(index & -1024 | (index & 0x7C) << 3 | index >> 5 & 0x1C | index & 3)
 
 
 @nl.device_function
-def overlay(values: Pointer[f32], count: i64, bits: u32, replacements: Pointer[f32]) -> None:
-    """On a GPU, for `count` consecutive tokens in registers."""
+def patches_from(patches: Pointer[u32], index: i32) -> tuple[u32, Pointer[f32]]:
+    """On a GPU: the bits of a lane's tokens from `index` on, and the values of those set."""
+    bit = bit_for(index)
+    bits, first = nl.load_2_words(patches + (HEADER_WORDS + 2 * (bit >> 5)))
+    before = nl.popcount(u32(bits & (1 << (bit & 31)) - 1))
+    return u32(bits >> (bit & 31)), nl.cast(patches, f32) + i32(first + before)
+
+
+@nl.device_function
+def overlay(
+    values: Pointer[f32], count: i64, bits: u32, replacements: Pointer[f32], allowed: u32
+) -> None:
+    """On a GPU, for those of `count` tokens in registers whose bits are also set in `allowed`."""
+    wanted = u32(bits & allowed)
     for i in nl.unroll(count):
-        if bits & 1 << i:
+        if wanted & 1 << i:
             values[i] = replacements[nl.popcount(u32(bits & (1 << i) - 1))]

@@ -29,7 +29,7 @@ from numbakern.sampling.rows.cuda import (
 from numbakern.sampling.scores.entropy import Described, chance_and_surprise, describe
 from numbakern.sampling.scores.scorer import Scores, ScoringSteps, make_score_row
 from numbakern.sampling.scores.summary import read_summary
-from numbakern.sampling.settings import Draws, Filters, Tokens
+from numbakern.sampling.settings import Draws, Filters, Tokens, reads_arrays
 from numbakern.sampling.softcap import softcap
 from numbakern.sampling.weighting import LOGITS
 
@@ -102,7 +102,8 @@ def make_score_kernel(dtype: np.dtype) -> jit.CudaKernel:
         A cluster owns one output.
         """
         work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
-        nl.wait_for_inputs()
+        if reads_arrays(filters, draws):
+            nl.wait_for_inputs()
         score_row(batch, filters, draws, tokens, adjustments, scores, output, work)
 
     return score

@@ -114,7 +114,7 @@ def _rank_among(keys: Pointer[i64], count: i32, key: i64) -> i32:
 @nl.device_function
 def _draft_token(batch: Batch, adjustments: Adjustments, place: Place, output: i64) -> i32:
     """The one that the row judges, or `NO_TOKEN`."""
-    if adjustments.positions == 0 or (output + 1) % adjustments.positions == 0:
+    if adjustments.positions == 0 or output + 1 == (place.settings + 1) * adjustments.positions:
         return i32(NO_TOKEN)
     token = nl.read_integer(adjustments.draft_ids, output - place.settings)
     return i32(token if 0 <= token < batch.vocabulary else NO_TOKEN)
@@ -160,10 +160,10 @@ def make_score_row(
         k = request.k if needs & BUCKET_MAXIMA else i32(0)
         row, wanted = scored, max(scores.n, k) if is_shared else scores.n
         asks = (needs if is_shared else 0) | (BUCKET_MAXIMA if wanted else 0)
-        asks |= SUMS if nl.address_of(scores.log_probs) else 0
+        asks |= (SUMS if nl.address_of(scores.log_probs) else 0) | (0 if is_shared else BROADCAST)
         is_first, scored_max, scored_sum = True, f32(_NOTHING), f32(0)
         while True:  # so that one copy of the steps serves both passes
-            row_max = reduce_row(row, work, i32(asks | BROADCAST)) if row.length else f32(_NOTHING)
+            row_max = reduce_row(row, work, i32(asks)) if row.length else f32(_NOTHING)
             keys, count = nl.cast(0, i64), i32(0)
             if wanted and row_max > f32(_NOTHING) and leads():
                 keys, count = find_candidates(row, work, row_max, cut_above(f32(_NOTHING)), wanted)
@@ -176,8 +176,6 @@ def make_score_row(
                 break
             row, wanted, asks, is_first = request.row, k, needs, False
             end_pass(work)
-        if k and not leads():
-            row_max = f32(_NOTHING)
         limits = limits_for(request, work, needs, row_max)
         softmax = epilogue_for(i64(0), AS_LOG_PROBABILITY, scored_max, scored_sum)
         reduced = Reduced(needs, row_max, limits, keys, min(count, k))

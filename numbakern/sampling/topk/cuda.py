@@ -45,7 +45,7 @@ from numbakern.sampling.rows import (
     split_start,
     storage,
 )
-from numbakern.sampling.rows.cuda import THREADS, WARPS, Work, leads, shared_maxima
+from numbakern.sampling.rows.cuda import QUAD, THREADS, WARPS, Work, leads, shared_maxima
 from numbakern.sampling.rows.patches import overlay, patches_from
 from numbakern.sampling.settings import NO_TOKEN
 from numbakern.sampling.softcap import softcap
@@ -179,8 +179,9 @@ def _make_read_half_group(weighting: Weighting, dtype: np.dtype) -> Callable[...
             for i in nl.unroll(_HALF_GROUP):
                 values[i] = softcap(values[i], row.softcap)
         if nl.address_of(row.patches) and left > 0:
-            patched, replacements = patches_from(row.patches, start)
-            overlay(values, _HALF_GROUP, patched, replacements)
+            for quad in nl.unroll(_HALF_GROUP // QUAD):
+                patched, replacements = patches_from(row.patches, i32(start + quad * QUAD))
+                overlay(values + quad * QUAD, QUAD, patched, replacements, patched)
         if nl.address_of(row.allowed) and left > 0:
             bits = u32(row.allowed[start >> MASK_SHIFT] >> (start & MASK_BITS - 1))
             for i in nl.unroll(_HALF_GROUP):

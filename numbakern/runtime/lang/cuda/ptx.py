@@ -250,6 +250,7 @@ core.prefetch.on("cuda")(lambda pointer: (types.none(pointer), lambda *unused: N
 
 _wait_for_earlier_kernels = instruction("griddepcontrol.wait;", None, ordered=True)
 _let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", None, ordered=True)
+_prefetch = instruction("prefetch.global.L2 [$0];", None, i64, ordered=True)
 _prefetch_span = instruction(
     "cp.async.bulk.prefetch.L2.global [$0], $1;", None, i64, u32, ordered=True
 )
@@ -279,6 +280,11 @@ def _wait_for_inputs() -> None:
 
 #: Both of those, which is how most kernels begin.
 wait_for_inputs = device_function(lambda: None, on_gpu=_wait_for_inputs)
+
+
+@device_function
+def prefetch_to_l2(place: Pointer[u8]) -> None:
+    _prefetch(address_of(place))
 
 
 @device_function
