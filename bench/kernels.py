@@ -143,11 +143,11 @@ def main(arguments: Sequence[str]) -> None:
             for case in FAMILIES[family].cases(Setting(device, options)):
                 results.append(measure(case, device, name))
                 print(_table_row(results[-1]), flush=True)
+                if options.json:  # after each case, so that an interrupted run keeps its times
+                    options.json.write_text(as_json(described, results), encoding="utf-8")
                 if options.record and device == "cuda":
                     written += _record(options.record, case, results[-1], name)
     if not results:
         raise ValueError("no case matches --cases and --batches")
-    if options.json:
-        options.json.write_text(as_json(described, results), encoding="utf-8")
     if options.record:
         print(f"\nWrote {written} peer times to {options.record}.")

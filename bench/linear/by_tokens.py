@@ -86,18 +86,22 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     figure = Figure(figsize=(1 + 3.4 * len(shapes), 4), layout="constrained")
     figure.suptitle(f"Products on {hardware}: lower is better")
     grid = figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0]
+    colours: dict[str, str] = {}
     for axes, shape in zip(grid, shapes, strict=True):
         lines: dict[str, list[tuple[int, float]]] = {}
         for (qtype, own, tokens), result in layers.items():
             for name, us in _times(result).items() if own == shape else ():
                 lines.setdefault(f"{name}, {qtype.upper()}", []).append((tokens, us))
         for label, points in lines.items():
-            style = ".-" if label.startswith("numbakern") else "--"
-            axes.loglog(*zip(*sorted(points), strict=True), style, label=label)
+            if len(points) > 1:
+                style = colours.setdefault(label, f"C{len(colours)}")
+                style += ".-" if label.startswith("numbakern") else "--"
+                axes.loglog(*zip(*sorted(points), strict=True), style, label=label)
         axes.set(title=shape, xlabel="tokens")
         axes.grid(alpha=0.3, which="both")
     grid[0].set_ylabel("microseconds")
-    grid[0].legend(frameon=False)
+    entries = grid[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(file, dpi=90)
 
 

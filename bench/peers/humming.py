@@ -10,6 +10,8 @@ from typing import Any
 #: It rounds the weights that it is given to its own four bits.
 TOLERANCE = 0.15
 _WEIGHTS = {"dtype": "uint4", "group_size": 32}
+#: On Hopper, it has no kernel unless its rows are a multiple of this.
+_ROWS = 128
 
 
 @functools.cache
@@ -27,9 +29,8 @@ def humming_layer(weights: Any) -> Any:
     from humming.layer import HummingLayer
 
     experts = len(weights) if weights.ndim == 3 else None
-    layer = HummingLayer(
-        *weights.shape[-2:], dict(_WEIGHTS), num_experts=experts, torch_dtype=weights.dtype
-    ).cuda()
+    options = {"num_experts": experts, "torch_dtype": weights.dtype, "pad_n_to_multiple": _ROWS}
+    layer = HummingLayer(*weights.shape[-2:], dict(_WEIGHTS), **options).cuda()
     layer.load_from_unquantized(weights)
     layer.transform()
     return layer

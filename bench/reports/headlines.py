@@ -34,10 +34,18 @@ HEADLINES = {
     ("sampling-xeon", "The faster of torch and NumPy"): [
         Headline("Sampling, all jobs", GROUPS["All"]),
     ],
-    ("linear-h200", "ggml"): [
+    ("linear-h100", "ggml"): [
         Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
         Headline("Quantized product, 4 to 16 tokens", _EIGHT_TYPES, [4, 8, 16]),
         Headline("Quantized product, 512 tokens", _EIGHT_TYPES, [512]),
+    ],
+    ("linear-batches-h100", "Humming"): [
+        Headline("Q4_0 product, 1 token", "q4_0.*", [1]),
+        Headline("Q4_0 product, 2 to 128 tokens", "q4_0.*", [2, 8, 16, 32, 64, 128]),
+        Headline("Q4_0 product, 512 and 2,048 tokens", "q4_0.*", [512, 2048]),
+    ],
+    ("linear-f16-h100", "cuBLAS"): [
+        Headline("Product with F16 weights, 2 to 2,048 tokens", ".*", range(2, 2049)),
     ],
     ("linear-zen4", "ggml"): [
         Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
@@ -53,6 +61,11 @@ HEADLINES = {
     ("generate-zen3", "llama.cpp"): [
         Headline("Generating text with `generate.py`", "generation"),
     ],
+    ("experts-h100", "torch's bfloat16 products"): [
+        Headline("A layer of experts, 1 token", ".*", [1]),
+        Headline("A layer of experts, 16 to 256 tokens", ".*", [16, 64, 256]),
+        Headline("A layer of experts, 2,048 tokens", ".*", [2048]),
+    ],
     ("experts-avx2", "ggml"): [
         Headline("A layer of experts, 1 token", ".*", [1]),
         Headline("A layer of experts, 256 tokens", ".*", [256]),
@@ -64,7 +77,7 @@ HEADLINES = {
         Headline("Quantizing to the K types", r"quantize q\d_k"),
         Headline("Quantizing to Q4_0, Q4_1, Q5_0 and Q5_1", "quantize q[45]_[01]"),
     ],
-    ("cache-h200", "FBGEMM"): [
+    ("cache-h100", "FBGEMM"): [
         Headline("Filling an LRU cache, uniform requests", "lru uniform"),
         Headline("Filling an LRU cache, Zipf requests", "lru zipf"),
         Headline(
