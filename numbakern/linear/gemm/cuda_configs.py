@@ -67,7 +67,7 @@ OTHERS = (
     TileConfig(False, 1, (8, 16, 32, 64), 2, 8, 2, cost=(700, 19)),
     TileConfig(False, 2, (64, 88), 1, 2, 2, cost=(1400, 28)),
 )
-TF32 = (TileConfig(False, 1, (8, 16, 32, 64), 1, 8, 2, cost=(1000, 120)),)
+TF32 = (TileConfig(False, 1, (8, 16, 32, 64), 1, 4, 2, cost=(1000, 120)),)
 
 
 class Operands(NamedTuple):

@@ -72,19 +72,36 @@ def _mma(code: int, width: int, row_blocks: int) -> Product:
 
 
 def _tf32(has_tails: bool, width: int) -> Product:
+    # Each MMA on a sum waits for the one before it, so those on several sums take turns.
+    column_mmas = width // nl.MMA_COLUMNS
+    together = min(column_mmas, 4)
+    some_partials = nl.local_array(f32, together * MMA_SUMS)
+    some_quads = nl.local_array(u32, together * 4)
+
+    @nl.device_function
+    def add_quads(partials: Pointer[f32], fragments: Pointer[u32], own: Pointer[u32]) -> None:
+        quads = some_quads()
+        for n in nl.unroll(together):
+            nl.store_4_words(quads + 4 * n, nl.load_4_words(own + n * _COLUMN_WORDS))
+        for step in nl.unroll(2):
+            a = fragments + 4 * step
+            for n in nl.unroll(together):
+                c, b = partials + n * MMA_SUMS, quads + (4 * n + 2 * step)
+                rows, before = (a[0], a[1], a[2], a[3]), (c[0], c[1], c[2], c[3])
+                c[0], c[1], c[2], c[3] = nl.mma_8_floats(rows, has_tails, b[0], b[1], before)
+
     @nl.device_function
     def start(sums: Pointer[f32], fragments: Pointer[u32], xq: Pointer[u32]) -> None:
-        token = nl.lane_index() >> 2
+        token, partials = nl.lane_index() >> 2, some_partials()
         word = token * K_BLOCK_WORDS + 4 * (2 * (nl.lane_index() & 3) ^ token)
-        for n in nl.unroll(width // nl.MMA_COLUMNS):
-            own, partial = xq + n * _COLUMN_WORDS, (f32(0), f32(0), f32(0), f32(0))
-            quads = nl.load_4_words(own + word), nl.load_4_words(own + (word ^ 4))
-            for step in nl.unroll(4):
-                a, quad, at = fragments + 4 * step, quads[step >> 1], 2 * (step & 1)
-                rows = a[0], a[1], a[2], a[3]
-                partial = nl.mma_8_floats(rows, has_tails, quad[at], quad[at + 1], partial)
-            for i in nl.unroll(MMA_SUMS):
-                sums[n * MMA_SUMS + i] += partial[i]
+        for turn in nl.unroll(column_mmas // together):
+            own = xq + turn * together * _COLUMN_WORDS
+            for i in nl.unroll(together * MMA_SUMS):
+                partials[i] = f32(0)
+            add_quads(partials, fragments, own + word)
+            add_quads(partials, fragments + 8, own + (word ^ 4))
+            for i in nl.unroll(together * MMA_SUMS):
+                sums[turn * together * MMA_SUMS + i] += partials[i]
 
     return Product(start, _already_done, _already_done)
 
