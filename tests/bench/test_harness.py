@@ -77,11 +77,16 @@ def test_recording_changes_one_card_and_one_peer(tmp_path):
 
 def test_every_recorded_row_has_a_case_that_can_make_it_again():
     from bench.cache.ops import CASES
+    from bench.linear.cases import SHAPE_SETS
     from bench.linear.reference import QTYPES
     from bench.sampling.jobs import JOBS
 
     names = {"sampling": JOBS, "linear": QTYPES, "cache": CASES}
     rows = list(csv.DictReader(recorded.FILE.read_text().splitlines()))
+    # Marlin cannot be installed, so its rows are only read.
+    marlin = {row["case"] for row in rows if row["peer"] == "Marlin"}
+    assert marlin == {f"q4_0 {shape} 16-bit" for shape in SHAPE_SETS["batches"]}
+    rows = [row for row in rows if row["peer"] != "Marlin"]
     assert rows and [row for row in rows if row["case"] not in names[row["family"]]] == []
 
 
