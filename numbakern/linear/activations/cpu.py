@@ -116,6 +116,4 @@ def write_tile(
 @nl.device_function
 def prefetch_results(first_row: i64, rows: i64, out: nl.Floats, token: i64) -> None:
     """Ask for the line that `write_tile` will write, which is a whole row from the last token's."""
-    nl.prefetch_far(
-        out.data + (token * rows + first_row) * (4 if out.code == nl.FLOAT32_CODE else 2)
-    )
+    nl.prefetch_far(nl.floats_from(out, token * rows + first_row).data)

@@ -167,8 +167,7 @@ _call_gemv, _call_gemm = _caller_of(gemv.gemv_kernel(F32)), _caller_of(gemm.gemm
 
 @nl.device_function
 def _floats_from(values: nl.Floats, start: i64) -> nl.Floats:
-    size = 4 if values.code == nl.FLOAT32_CODE else 2
-    return nl.Floats(values.data + (start * size if nl.address_of(values.data) else 0), values.code)
+    return nl.floats_from(values, start if nl.address_of(values.data) else 0)
 
 
 @jit.CpuKernel

@@ -53,9 +53,6 @@ class TileConfig(NamedTuple):
     def threads(self) -> int:
         return (CONSUMER_WARPS + self.weight_warps + self.activation_warps) * nl.WARP
 
-    def width_for(self, tokens: int) -> int:
-        return next(width for width in self.widths if width >= tokens)
-
 
 HOPPER = (
     # It leaves the registers for `swizzle_activations`, and so fetches weights while that runs.

@@ -90,6 +90,12 @@ def read_setting(source: Setting, index: i64) -> f32:
 
 
 @device_function
+def floats_from(source: Floats, index: i64) -> Floats:
+    """The values from `index` on."""
+    return Floats(source.data + index * (4 if source.code == FLOAT32_CODE else 2), source.code)
+
+
+@device_function
 def read_float(source: Floats, index: i64) -> f32:
     if source.code == FLOAT16_CODE:
         return half_to_float(cast(source.data, u16)[index])

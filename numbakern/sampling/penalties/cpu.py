@@ -151,7 +151,7 @@ def _collect(
 
 @nl.device_function
 def _address_in(logits: Logits, at: i64) -> Pointer[nl.u8]:
-    return logits.values.data + at * (4 if logits.values.code == nl.FLOAT32_CODE else 2)
+    return nl.floats_from(logits.values, at).data
 
 
 @nl.device_function

@@ -109,7 +109,7 @@ def _make_visit(visit: Callable[..., Any], has_biases: bool = False) -> Callable
 def _set_bit(table: _Table, logits: nl.Floats, token: i32, unused: f32) -> None:
     """`logits` starts at the part's first. Memory then answers while the slots are filled."""
     bit = bit_for(token)
-    nl.prefetch_to_l2(logits.data + token * (4 if logits.code == nl.FLOAT32_CODE else 2))
+    nl.prefetch_to_l2(nl.floats_from(logits, token).data)
     nl.atomic_or(table.pairs + 2 * (bit >> MASK_SHIFT), 1 << (bit & GROUP - 1))
 
 
@@ -237,8 +237,7 @@ def penalties_kernel(
     if used > parts.shared_words:
         pairs, used = scratch + 2 * first_group, 0
     table = _Table(pairs, first, max(min(groups * GROUP, logits.vocabulary - first), 0))
-    data, code = logits.values
-    own = nl.Floats(data + start * (4 if code == nl.FLOAT32_CODE else 2), code)
+    own = nl.floats_from(logits.values, start)
     count, earlier = _assign_slots(table, groups, history, own)
     words = nl.dynamic_shared() + used
     if used + count * parts.slot_words > parts.shared_words:

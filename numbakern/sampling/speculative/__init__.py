@@ -62,8 +62,7 @@ class Verdicts(NamedTuple):
 
 @nl.device_function
 def draft_row(drafts: DraftProbabilities, number: i64) -> nl.Floats:
-    data, code = drafts.values
-    return nl.Floats(data + number * drafts.stride * (4 if code == nl.FLOAT32_CODE else 2), code)
+    return nl.floats_from(drafts.values, number * drafts.stride)
 
 
 @nl.device_function

@@ -14,7 +14,6 @@ from numba import types
 from numbakern.runtime.lang.core import i32, intrinsic
 from numbakern.runtime.lang.cuda.ptx import instruction
 
-WARPGROUP = 128
 #: The instructions along a column, and a lane's words of the rows for each.
 _STEPS, _ROW_WORDS = 4, 4
 #: A descriptor's upper half: 1,024 bytes from eight columns to the next eight, and the swizzle.
