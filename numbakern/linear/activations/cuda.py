@@ -68,22 +68,15 @@ def write_quad(values: Pointer[f32], xq: Activations, x_group: Pointer[u32], num
 
 
 @jit.cuda_kernel(_THREADS)
-def quantize_activations(x: nl.Floats, columns: i64, xq: Activations, token_blocks: i32) -> None:
-    """Write x[M, K] as int8 or float32 groups.
-
-    `token_blocks` thread blocks own a token, eight lanes a group, and a thread four inputs.
-    """
-    token = i64(u32(nl.block_index()) // u32(token_blocks))
-    number = nl.grid_thread() - token * token_blocks * _THREADS
-    x_group, values = locate_group(xq, token, number >> 3), _one_quad()
+def quantize_activations(x: nl.Floats, columns: i64, xq: Activations) -> None:
+    """Write x[K] as int8 or float32 groups. Eight lanes own a group, and a thread four inputs."""
+    number = nl.grid_thread()
+    x_group, values = locate_group(xq, 0, number >> 3), _one_quad()
     nl.wait_for_inputs()
-    left = columns - number * QUAD if token < xq.tokens else 0
-    read_pairs(x, token * columns + number * QUAD, left, QUAD // 2, 2, values)
+    read_pairs(x, number * QUAD, columns - number * QUAD, QUAD // 2, 2, values)
     write_quad(values, xq, x_group, number)
 
 
 def prepare_activations(context: Any, x: nl.Floats, columns: int, xq: Activations) -> None:
-    tile_tokens = xq.layout.tile_tokens
-    token_blocks = nl.ceil_div(xq.groups * GROUP_QUADS, _THREADS)
-    blocks = nl.ceil_div(xq.tokens, tile_tokens) * tile_tokens * token_blocks
-    context.launch(quantize_activations, blocks, x, columns, xq, token_blocks)
+    blocks = nl.ceil_div(xq.groups * GROUP_QUADS, _THREADS)
+    context.launch(quantize_activations, blocks, x, columns, xq)
