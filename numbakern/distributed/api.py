@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from numbakern.distributed.messages import POOLED, UNPOOLED
 from numbakern.distributed.route import Router
 from numbakern.distributed.sharding import Block, Sharding, check_same, table_formats
 from numbakern.runtime.dtypes import FLOAT32, FLOATS, INT64, INTEGERS
+from numbakern.runtime.host import dynamo
 from numbakern.runtime.host.arrays import is_torch
 from numbakern.runtime.host.buffer import Array
 from numbakern.runtime.host.checks import (
@@ -168,8 +168,8 @@ class ShardedEmbeddingCache:
 
     def _run(self, indices: Array, offsets: Array, read_request: Callable[[Any], Request]) -> Array:
         # torch.compile must not look inside, where it would take addresses for constants.
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self._run)(indices, offsets, read_request)
+        if dynamo.is_loaded() and dynamo.is_tracing():
+            return dynamo.between_graphs(self._run)(indices, offsets, read_request)
         assert self._exchange is not None
         with context_on(self._device, is_torch(indices) or is_torch(offsets)) as context:
             return self._exchange.run(context, lambda: read_request(context))

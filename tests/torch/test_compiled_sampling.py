@@ -1,6 +1,8 @@
 """The sampling functions inside `torch.compile(fullgraph=True)`."""
 
 import inspect
+import sys
+import types
 
 import pytest
 
@@ -155,3 +157,15 @@ def test_penalties_made_inside_the_graph(device):
     logits = torch.arange(50.0, device=device.name).expand(3, 50)
     history = torch.tensor([[49, 48], [49, 0], [0, 0]], device=device.name)
     assert compiled(draw)[0](logits, history).tolist() == [47, 48, 49]
+
+
+def test_a_lazy_module_is_left_alone(monkeypatch):
+    class Lazy(types.ModuleType):
+        @property
+        def __class__(self):
+            monkeypatch.setitem(sys.modules, f"loaded_{len(sys.modules)}", sys)
+            return types.ModuleType
+
+    monkeypatch.setitem(sys.modules, "lazy", Lazy("lazy"))
+    softmax = compiled(lambda logits: nk.sampling.softmax(logits))[0]
+    assert softmax(torch.zeros(1, 4)).tolist() == [[0.25] * 4]

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from types import CodeType
@@ -22,7 +21,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from numbakern.runtime.host import autograd
+from numbakern.runtime.host import autograd, dynamo
 from numbakern.runtime.host.tracing import Function, Symbol, Trace, UntraceableError, fixed
 
 _MISSED = object()
@@ -125,10 +124,10 @@ def planned(function: Function, owner: str = "") -> Function:
     keywords = ", ".join(f"{name}={name}" for name in parameters)
     body = [
         # torch.compile must not look inside, where it would take addresses for constants.
-        "if 'torch._dynamo' in modules and modules['torch'].compiler.is_dynamo_compiling():",
+        "if dynamo.is_loaded() and dynamo.is_tracing():",
         "    from numbakern.torch_ops import operator_for",
         f"    operator = operator_for({function.__qualname__!r}, {given})",
-        "    if operator is None: operator = modules['torch'].compiler.disable(itself)",
+        "    if operator is None: operator = dynamo.between_graphs(itself)",
         f"    return operator({keywords})",
         f"try: plans = {f'{owner}._plans[key]' if owner else 'shared'}",
         "except AttributeError: plans = Plans()",
@@ -138,7 +137,7 @@ def planned(function: Function, owner: str = "") -> Function:
         f"return on_miss(plans, {given})",
     ]
     scope = {"key": function.__name__, "shared": Plans(), "Plans": Plans, "MISSED": _MISSED}
-    scope |= {"on_miss": functools.partial(_on_miss, function, owner), "modules": sys.modules}
+    scope |= {"on_miss": functools.partial(_on_miss, function, owner), "dynamo": dynamo}
     call = _define(function.__name__, str(inspect.Signature(bare))[1:-1], body, scope)
     scope["itself"] = call
     call.__defaults__, call.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
