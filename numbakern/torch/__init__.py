@@ -3,6 +3,7 @@
 | Modules | Have |
 |---|---|
 | `weight`, `state`, `modules` | Quantized weights as a parameter, their stored form, and layers |
+| `operators` | What those layers call, eagerly and in a compiled graph |
 | `layers`, `experts`, `merging` | Putting those into a transformers model |
 | `quantizing`, `pretrained` | `quantize_model`, and saving and loading its result |
 | `gguf_model`, `gguf_config` | `load_gguf_model` |

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from numbakern.linear import expert_linear, moe
+from numbakern.linear import expert_linear
+from numbakern.torch.operators import layer_moe
 from numbakern.torch.state import set_weight
 from numbakern.torch.weight import QuantizedWeight, autocast
 from numbakern.torch_ops.experts import ACTIVATIONS
 
 _IMPLEMENTATION = "numbakern"
+_STACKS = ("gate_proj", "up_proj", "down_proj")
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
 
@@ -115,18 +117,9 @@ def _in_steps(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
 def _fused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     own = module._parameters
-    return moe(
-        x,
-        own["gate_proj"].quantized,
-        own["up_proj"].quantized,
-        own["down_proj"].quantized,
-        ids,
-        weights,
-        activation=module.fused_activation,
-        gate_bias=own.get("gate_proj_bias"),
-        up_bias=own.get("up_proj_bias"),
-        down_bias=own.get("down_proj_bias"),
-    )
+    biases = [own[f"{name}_bias"] for name in _STACKS] if module.has_bias else []
+    stacks = [own[name] for name in _STACKS]
+    return layer_moe(x, stacks, ids, weights, biases, module.fused_activation)
 
 
 def _forward(
@@ -134,8 +127,9 @@ def _forward(
 ) -> Tensor:
     """The tokens go to the experts' device, and the result comes back."""
     compute = _fused if module.fused_activation else _in_steps
-    x, device = autocast(hidden_states), module._parameters["down_proj"].quantized.device
-    if device == str(x.device):
+    with torch._C.DisableTorchFunctionSubclass():
+        x, device = autocast(hidden_states), module._parameters["down_proj"].device
+    if device == x.device:
         return compute(module, x, top_k_index, top_k_weights)
     return compute(module, x.to(device), top_k_index.to(device), top_k_weights.to(device)).to(
         x.device

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numbakern.linear import QuantizedMatrix, quantized_linear
+from numbakern.linear import QuantizedMatrix
 from numbakern.linear.matrix import row_range
-from numbakern.torch.modules import QuantizedLinear
-from numbakern.torch.weight import QuantizedWeight, autocast, ggml_bytes
+from numbakern.torch.modules import QuantizedLinear, handoff
+from numbakern.torch.operators import layer_linear
+from numbakern.torch.weight import QuantizedWeight, autocast, ggml_bytes, merged_matrix
 from numbakern.torch_ops.library import give_key
 
-_GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_ATTENTION, _FEED_FORWARD = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 #: In these, a group's layers all get their parent's first argument, unchanged.
 _MODEL_TYPES = {"llama", "mistral", "mixtral", "gpt_oss", "gemma", "gemma2", "gemma3_text"}
 _MODEL_TYPES |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
@@ -26,7 +27,8 @@ _MODEL_TYPES |= {"qwen2", "qwen2_moe", "qwen3", "qwen3_moe"}
 _VIEW_ROWS = 16
 
 
-def _merge(weights: list[Any]) -> QuantizedMatrix | None:
+def _merge(weights: list[Any]) -> bool:
+    """Tell whether they allow it."""
     parts = [weight.quantized for weight in weights]
     first = parts[0]
     for part in parts:
@@ -36,66 +38,49 @@ def _merge(weights: list[Any]) -> QuantizedMatrix | None:
             first.device,
         )
         if not is_alike or part.shape[0] % _VIEW_ROWS:
-            return None
+            return False
     data = torch.cat([ggml_bytes(part) for part in parts]).to(first.device)
     whole, start = QuantizedMatrix(data, first.qtype), 0
     give_key(whole)
     for place, (weight, part) in enumerate(zip(weights, parts, strict=True)):
         weight.hold(row_range(whole, start, part.shape[0]), (whole, place))
         start += part.shape[0]
-    return whole
+    return True
 
 
-def _merged(weights: list[Any]) -> QuantizedMatrix | None:
-    """The matrix whose parts these are. After a move or a load, they are merged again."""
-    whole = None if weights[0].merged is None else weights[0].merged[0]
-    for place, weight in enumerate(weights):
-        if weight.merged is None or weight.merged[0] is not whole or weight.merged[1] != place:
-            is_recording = torch.compiler.is_compiling() or (
-                weight.is_cuda and torch.cuda.is_current_stream_capturing()
-            )
-            return None if is_recording else _merge(weights)
-    return whole
+def _layers_in(parent: nn.Module) -> list[Any]:
+    """Its group, or none if a layer has been replaced, as by LoRA's."""
+    names = _ATTENTION if _ATTENTION[0] in parent._modules else _FEED_FORWARD
+    layers: list[Any] = [parent._modules.get(name) for name in names]
+    for layer in layers:
+        if type(layer) is not QuantizedLinear:
+            return []
+        if not isinstance(layer._parameters["weight"], QuantizedWeight):
+            return []
+    return layers
 
 
-class _Group:
-    """The hooks around a parent's `forward`. Its layers may have been replaced, as by LoRA's."""
-
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self._names = names
-
-    def layers(self, parent: nn.Module) -> list[Any]:
-        layers: list[Any] = [parent._modules.get(name) for name in self._names]
-        for layer in layers:
-            if type(layer) is not QuantizedLinear:
-                return []
-            if not isinstance(layer._parameters["weight"], QuantizedWeight):
-                return []
-        return layers
-
-    def multiply(self, parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.is_grad_enabled() or not (layers := self.layers(parent)):
+def _multiply_ahead(parent: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    handoff.clear()
+    if torch.is_grad_enabled() or not (layers := _layers_in(parent)):
+        return
+    weights = [layer._parameters["weight"] for layer in layers]
+    # After a move or a load. Also for a prompt, which `generate` runs eagerly before it compiles.
+    if not torch.compiler.is_compiling() and merged_matrix(weights) is None:
+        is_capturing = weights[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_capturing or not _merge(weights):
             return
-        # Also for a prompt, which `generate` runs eagerly before it compiles.
-        whole = _merged([layer._parameters["weight"] for layer in layers])
-        x = args[0] if args else kwargs.get("hidden_states")
-        # With longer inputs a launch counts for little, and strided parts would slow what follows.
-        if whole is None or not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-2] != 1:
-            return
-        biases = [layer._parameters["bias"] for layer in layers]
-        present = [bias for bias in biases if bias is not None]
-        if present and len(present) < len(biases):
-            return
-        y = quantized_linear(autocast(x), whole, torch.cat(present) if present else None)
-        parts = y.split_with_sizes([layer.out_features for layer in layers], -1)
-        for layer, part in zip(layers, parts, strict=True):
-            layer._handoff.pair = x, part
-
-    def clear(self, parent: nn.Module, args: Any, output: Any) -> None:
-        for name in self._names:
-            layer = parent._modules.get(name)
-            if type(layer) is QuantizedLinear:
-                layer._handoff.pair = None
+    x = args[0] if args else kwargs.get("hidden_states")
+    # With longer inputs a launch counts for little, and strided parts would slow what follows.
+    if not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-2] != 1:
+        return
+    biases = [layer._parameters["bias"] for layer in layers]
+    present = [bias for bias in biases if bias is not None]
+    if present and len(present) < len(biases):
+        return
+    y = layer_linear(autocast(x), weights, torch.cat(present) if present else None)
+    parts = y.split_with_sizes([layer.out_features for layer in layers], -1)
+    handoff.input, handoff.results = x, tuple(zip(layers, parts, strict=True))
 
 
 def merge_projections(model: nn.Module) -> None:
@@ -103,11 +88,11 @@ def merge_projections(model: nn.Module) -> None:
     for parent in model.modules():
         if getattr(getattr(parent, "config", None), "model_type", None) not in _MODEL_TYPES:
             continue
-        for group in map(_Group, _GROUPS):
-            layers = group.layers(parent)
-            if not layers or _merged([layer.weight for layer in layers]) is None:
-                continue
-            if not hasattr(parent, "_merged_projections"):
-                parent._merged_projections = group
-                parent.register_forward_pre_hook(group.multiply, with_kwargs=True)
-                parent.register_forward_hook(group.clear, always_call=True)
+        layers = _layers_in(parent)
+        weights = [layer.weight for layer in layers]
+        if not layers or (merged_matrix(weights) is None and not _merge(weights)):
+            continue
+        for layer in layers:
+            layer.takes_handoff = True
+        if _multiply_ahead not in parent._forward_pre_hooks.values():
+            parent.register_forward_pre_hook(_multiply_ahead, with_kwargs=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from numbakern.linear import QuantizedMatrix, dequantize, quantize, quantized_linear
+from numbakern.linear import QuantizedMatrix, dequantize, quantize
+from numbakern.torch.operators import layer_linear
 from numbakern.torch.state import set_weight
 from numbakern.torch.weight import QuantizedWeight, autocast, on_device
 
@@ -32,10 +34,18 @@ def _quantized(name: str, module: Any, kind: type[nn.Module], qtype: Any) -> Qua
     return QuantizedWeight(quantize(floats, qtype), floats.dtype)
 
 
-class Handoff:
-    """Where a parent module leaves a layer's input and its result, computed ahead."""
+class _Handoff(threading.local):
+    """Where a parent module leaves an input, and its layers' results for it, computed ahead."""
 
-    pair: tuple[Tensor, Tensor] | None = None
+    input: Tensor | None = None
+    #: Each layer and its result. The last layer clears them.
+    results: tuple[tuple[nn.Module, Tensor], ...] = ()
+
+    def clear(self) -> None:
+        self.input, self.results = None, ()
+
+
+handoff = _Handoff()
 
 
 class QuantizedLinear(nn.Linear):
@@ -56,7 +66,7 @@ class QuantizedLinear(nn.Linear):
 
     def _adopt(self, weight: QuantizedWeight) -> None:
         self.out_features, self.in_features = weight.shape
-        self._handoff = Handoff()
+        self.takes_handoff = False
         set_weight(self, "weight", weight)
 
     def _as_bias(self, bias: Any) -> nn.Parameter:
@@ -80,13 +90,16 @@ class QuantizedLinear(nn.Linear):
         return cls(weight, bias).train(linear.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        ahead = self._handoff.pair
-        if ahead is not None and ahead[0] is input:
-            return ahead[1]
+        if self.takes_handoff and handoff.input is input:
+            for layer, result in handoff.results:
+                if layer is self:
+                    if self is handoff.results[-1][0]:
+                        handoff.clear()
+                    return result
         own: Any = self._parameters  # a module's attributes take a microsecond each
         if not isinstance(own["weight"], QuantizedWeight):  # as after resize_token_embeddings
             return super().forward(input)
-        return quantized_linear(autocast(input), own["weight"].quantized, own["bias"])
+        return layer_linear(autocast(input), [own["weight"]], own["bias"])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}{_describe(self.weight)}"

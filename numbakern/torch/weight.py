@@ -18,8 +18,10 @@ _NEED_NO_VALUES = {
     *("size", "dim", "ndimension", "numel", "nelement", "element_size", "get_device", "stride"),
     *("storage_offset", "untyped_storage", "data_ptr", "has_names", "requires_grad_", "detach_"),
     *("share_memory_", "register_hook", "_has_compatible_shallow_copy_type"),
+    *("layer_linear.default", "layer_moe.default"),
 }
 _COPIES = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "detach", "clone"}
+_COPIES |= {"clone.default"}  # as a graph calls it
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 
 
@@ -62,13 +64,15 @@ class QuantizedWeight(torch.nn.Parameter):
         with torch.inference_mode(False):  # so that a model made under it can be moved and trained
             nan = torch.full((), torch.nan, dtype=dtype, device=quantized.device)
             self = torch.Tensor._make_subclass(cls, nan.expand(quantized.shape), False)
-        self.hold(quantized)
+        give_key(quantized)
+        self.quantized, self.merged = quantized, None
         return self
 
     def hold(self, quantized: Any, merged: tuple[QuantizedMatrix, int] | None = None) -> None:
-        """Stand for other weights, of the same shape and on the same device."""
-        give_key(quantized)
-        self.quantized, self.merged = quantized, merged
+        """Stand for other weights of the same shape. The new address tells CUDA graphs so."""
+        other = QuantizedWeight(quantized, self.dtype)
+        other.merged = merged
+        self.data = other
 
     def dequantize(self) -> torch.Tensor:
         """The weights as a plain tensor."""
@@ -104,7 +108,8 @@ class QuantizedWeight(torch.nn.Parameter):
 
     @property
     def data(self) -> Any:
-        return self._like(self)
+        """A compiled graph's first run looks here, with subclasses off, for a plain tensor."""
+        return self._like(self) if torch.overrides.has_torch_function_unary(self) else super().data
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
@@ -112,7 +117,7 @@ class QuantizedWeight(torch.nn.Parameter):
         if not isinstance(other, QuantizedWeight):
             raise _read_only("assigning to data")
         torch.Tensor.data.__set__(self, other)
-        self.hold(other.quantized, other.merged)
+        self.quantized, self.merged = other.quantized, other.merged
 
     T = property(lambda self: self.dequantize().T)
     mT = H = mH = property(lambda self: self.dequantize().mT)
@@ -142,6 +147,15 @@ class QuantizedWeight(torch.nn.Parameter):
             if isinstance(written, cls):
                 raise _read_only(name)
         return function(*tree_map(_plain, args), **tree_map(_plain, kwargs))
+
+
+def merged_matrix(weights: list[Any]) -> QuantizedMatrix | None:
+    """The matrix whose parts these are, in order."""
+    whole = None if weights[0].merged is None else weights[0].merged[0]
+    for place, weight in enumerate(weights):
+        if weight.merged is None or weight.merged[0] is not whole or weight.merged[1] != place:
+            return None
+    return whole
 
 
 def _read_only(action: str) -> RuntimeError:

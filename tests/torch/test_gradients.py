@@ -160,7 +160,8 @@ def test_every_operator_of_the_products_passes_opcheck(device, normal):
             "dequantize", given := {"w": w, "rows": ids.clamp(0), "dtype": "float32", "out": None}
         )(**given)
     defined = {name for name in torch.ops.numbakern if name != "name"}
-    assert {*recorded.calls} == defined - {"sampling", "refuse_gradient"}
+    tested_elsewhere = {"sampling", "refuse_gradient", "layer_linear", "layer_moe"}
+    assert {*recorded.calls} == defined - tested_elsewhere
     for name, (operator, arguments) in recorded.calls.items():
         first = arguments[0].detach()
         has_gradient = first.is_floating_point() and name != "transposed_expert_linear"

@@ -15,6 +15,7 @@ from tests.runtime.subprocesses import run_code
 torch = pytest.importorskip("torch")
 
 import numbakern.torch as nkt  # noqa: E402
+from numbakern.torch.weight import QuantizedWeight  # noqa: E402
 from tests.torch.compiling import compiled  # noqa: E402
 
 nn = torch.nn
@@ -184,6 +185,34 @@ def test_inductor_follows_new_weights_and_draws_anew(device):
                 assert torch.equal(logits, model(ids))
                 draws.add(tuple(tokens.tolist()))
     assert len(draws) == 8
+
+
+def test_a_cuda_graph_follows_loaded_and_replaced_weights(device):
+    """An allocator would give the third weights the address that the first had."""
+    layer, x = tied_pair(device.name)[1], torch.ones(3, 64, device=device.name)
+    run = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    for seed in range(1, 7):
+        other = tied_pair(device.name, seed)[1]
+        if seed % 3:
+            layer.load_state_dict(other.state_dict())
+        else:
+            layer.weight, layer.bias = other.weight, other.bias
+        with torch.inference_mode():
+            for _ in range(3):
+                assert torch.equal(run(x), other(x))
+
+
+def test_the_layers_operators_pass_opcheck_and_take_unmerged_weights(device):
+    layers, x = [tied_pair(device.name, seed)[1] for seed in (0, 1)], torch.ones(3, 64)
+    x, bias = x.to(device.name), torch.cat([layer.bias.detach() for layer in layers])
+    arguments = x, [layer.weight for layer in layers], bias
+    expected = torch.cat([layer(x) for layer in layers], -1)
+    assert torch.equal(torch.ops.numbakern.layer_linear.default(*arguments), expected)
+    torch.library.opcheck(torch.ops.numbakern.layer_linear.default, arguments)
+    stack = QuantizedWeight(nk.quantize(x.new_ones(2, 64, 64), "q8_0"), torch.float32)
+    ids = torch.tensor([[0], [1], [0]], device=device.name)
+    arguments = x, [stack] * 3, ids, x[:, :1], [], "silu"
+    torch.library.opcheck(torch.ops.numbakern.layer_moe.default, arguments)
 
 
 def test_torch_is_imported_only_with_the_modules_and_those_need_no_transformers():

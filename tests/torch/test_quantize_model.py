@@ -10,7 +10,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 import numbakern.torch as nkt  # noqa: E402
 from numbakern.torch import merging  # noqa: E402
 from numbakern.torch.pretrained import NumbakernConfig, NumbakernQuantizer  # noqa: E402
-from numbakern.torch.weight import QuantizedWeight  # noqa: E402
+from numbakern.torch.weight import QuantizedWeight, merged_matrix  # noqa: E402
 from tests.torch.compiling import recording_backend  # noqa: E402
 from tests.torch.tiny_models import VOCABULARY, build, error, logits, prompt, randomized  # noqa: E402
 
@@ -125,8 +125,8 @@ def test_a_failure_leaves_the_model_as_it_was():
 @pytest.mark.parametrize("model_type", ["qwen2", "gemma"])
 def test_merged_projections_survive_copies_and_loads(device, monkeypatch, model_type):
     model, products = nkt.quantize_model(build(model_type), "q8_0").to(device.name), []
-    product = merging.quantized_linear
-    monkeypatch.setattr(merging, "quantized_linear", lambda *a: products.append(a) or product(*a))
+    product = merging.layer_linear
+    monkeypatch.setattr(merging, "layer_linear", lambda *a: products.append(a) or product(*a))
     other = build(model_type)
     other.model.layers[0].self_attn.v_proj.weight.data.neg_()
     reloaded = copy.deepcopy(model)
@@ -165,11 +165,15 @@ def test_generate_compiles_to_one_graph(device, model_type):
 def test_a_compiled_step_runs_merged_products_after_a_load(device, name, products):
     model, calls = nkt.quantize_model(MODELS[name](), "q8_0").to(device.name), []
     model.load_state_dict(model.state_dict())
-    logits(model)
+    with torch.inference_mode():
+        logits(model)
     step = torch.compile(model, fullgraph=True, backend=recording_backend(calls))
     assert error(logits(step, 1), logits(model, 1)) < 1e-5
-    counted = [operator for operator, _ in calls if "quantized_linear" in operator.name()]
+    counted = [operator for operator, _ in calls if "linear" in operator.name()]
     assert len(counted) == products
+    for operator, (_, weights, *_) in calls:
+        if "layer_linear" in operator.name() and len(weights) > 1:
+            assert merged_matrix(weights) is not None
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
