@@ -291,6 +291,22 @@ def test_the_most_experts(device):
     np.testing.assert_array_equal(device.numpy(found)[..., 0], ids)
 
 
+@pytest.mark.parametrize("precise", [False, True])
+def test_a_long_batch_gives_what_its_halves_do(device, precise):
+    """On a GPU, only the whole is gathered a token at a time. Results span several blocks."""
+    rng, (stack, weights) = np.random.default_rng(0), make_stack(device, "q8_0", 5, 1100, 96)
+    x = rng.standard_normal((300, 96), np.float32) * rng.lognormal(size=(300, 1)).astype("f4")
+    ids = draw_ids("some skipped", 300, 3, 5, rng)
+    whole, *halves = (
+        device.numpy(
+            nk.expert_linear(device.array(x[part]), stack, device.array(ids[part]), precise=precise)
+        )
+        for part in (np.s_[:], np.s_[:150], np.s_[150:])
+    )
+    assert_close(whole, products(x, weights, ids), 1e-5 if precise else 0.01)
+    assert_close(whole, np.concatenate(halves), 1e-6)
+
+
 @pytest.mark.parametrize("most_bytes", [1, 20_000])
 def test_chunks_make_up_the_batch(device, small, monkeypatch, most_bytes):
     (stacks, floats), (x, ids, weights) = small, request_of(23)

@@ -90,16 +90,12 @@ def read_runs(x: nl.Floats, start: i64, left: i64, gap: i64, values: Pointer[f32
 
 
 @nl.device_function
-def _divide_token(xq: Swizzled, token: i64, own_exponent: i32) -> f32:
-    """Store the token's divisor, and give its inverse."""
+def _divisor_bits(own_exponent: i32) -> i32:
     _warp_maxima()[nl.warp_index()] = nl.warp_max(own_exponent)
     nl.sync_block()
     is_warp = nl.lane_index() * nl.WARP < nl.block_size()
     largest = nl.warp_max(_warp_maxima()[nl.lane_index()] if is_warp else i32(0))
-    exponent = max(largest - _TOP_EXPONENT, _SMALLEST_NORMAL)
-    if nl.thread_index() == 0:
-        xq.divisors[token] = nl.bits_to_float(exponent)
-    return nl.bits_to_float(_INVERSE_SUM - exponent)
+    return i32(max(largest - _TOP_EXPONENT, _SMALLEST_NORMAL))
 
 
 @nl.device_function
@@ -146,16 +142,17 @@ def _write_run(
             nl.store_4_words(target, nl.load_4_words(values + 4 * half))
 
 
-def make_write_token(read: Callable[..., Any]) -> Callable[..., Any]:
-    """Make ``write(source, start, columns, xq, token, place, runs)``, for a whole thread block.
+def make_write_token(read: Callable[..., Any], locate: Callable[..., Any]) -> Callable[..., Any]:
+    """Make ``write(source, start, columns, xq, targets, copies, runs)``, for a whole thread block.
 
-    `read` is like `read_runs`. A thread writes those of its runs whose bits are set in `runs`. A
-    token that the block cannot hold at once is read twice.
+    `read` is like `read_runs`. ``locate(targets, copy)`` gives the token that a copy becomes, if
+    that is not negative, and its place. A thread writes those of its runs whose bits are set in
+    `runs`. A token that the block cannot hold at once is read twice.
     """
 
     @nl.device_function
     def write(
-        source: Any, start: i64, columns: i64, xq: Swizzled, token: i64, place: i32, runs: i32
+        source: Any, start: i64, columns: i64, xq: Swizzled, targets: Any, copies: i32, runs: i32
     ) -> None:
         values, own, gap = _some_runs(), RUN * nl.thread_index(), RUN * nl.block_size()
         # A block with fewer threads than the most holds the whole token.
@@ -171,16 +168,21 @@ def make_write_token(read: Callable[..., Any]) -> Callable[..., Any]:
                     exponent = max(exponent, i32(nl.float_bits(values[i]) & EXPONENT_MASK))
                 if turn < 0:
                     continue
-                inverse = _divide_token(xq, token, exponent)
-            for run in nl.unroll(_RUNS):
-                if runs >> run & 1:
-                    number = i32((first + run * gap) // RUN)
-                    _write_run(xq, token, place, number, values + run * RUN, inverse)
+                exponent = _divisor_bits(exponent)
+                inverse = nl.bits_to_float(_INVERSE_SUM - exponent)
+            for copy in nl.span(0, copies, 1):
+                token, place = locate(targets, copy)
+                if token >= 0 and first == 0 and nl.address_of(xq.divisors):
+                    xq.divisors[token] = nl.bits_to_float(exponent)
+                for run in nl.unroll(_RUNS):
+                    if token >= 0 and runs >> run & 1:
+                        number = i32((first + run * gap) // RUN)
+                        _write_run(xq, token, place, number, values + run * RUN, inverse)
 
     return write
 
 
-_write_token = make_write_token(read_runs)
+_write_token = make_write_token(read_runs, nl.device_function(lambda token, _: (token, i32(token))))
 
 
 # The bounds keep it to 56 registers, which fit beside the blocks of a narrow GEMM.
@@ -192,11 +194,11 @@ def swizzle_activations(
 
     It also clears the GEMM's `flags`, which spares a launch.
     """
-    token, runs = i64(nl.block_index()), i32(ALL_RUNS)
+    token, runs = i64(u32(nl.block_index())), i32(ALL_RUNS)
     if nl.block_count() > xq.tokens:
         token, runs = token // _RUNS, i32(1 << token % _RUNS)
     nl.wait_for_inputs()
-    _write_token(x, token * columns, columns, xq, token, i32(token), runs)
+    _write_token(x, token * columns, columns, xq, token, i32(1), runs)
     if nl.grid_thread() < flag_count:
         for flag in nl.span(nl.grid_thread(), flag_count, min(nl.grid_size(), flag_count)):
             flags[flag] = 0

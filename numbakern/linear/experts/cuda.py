@@ -23,9 +23,12 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 
 _THREADS, _ROUTING_THREADS = 128, 1024
-_RESULTS_IN_FLIGHT = 8
+_RESULTS_IN_FLIGHT, _THREAD_SUMS = 8, 4
+#: From this many on, blocks that each read a token once for all its pairs fill the GPU.
+_MANY_TOKENS = 256
 _for_each_expert = nl.shared_array(i32, experts.MOST_EXPERTS)
-_one_quad, _some_results = nl.local_array(f32, QUAD), nl.local_array(f32, _RESULTS_IN_FLIGHT)
+_one_quad, _some_sums = nl.local_array(f32, QUAD), nl.local_array(f32, _THREAD_SUMS)
+_some_results = nl.local_array(f32, _RESULTS_IN_FLIGHT * _THREAD_SUMS)
 _some_runs = nl.local_array(f32, swizzled.THREAD_INPUTS)
 
 
@@ -180,18 +183,27 @@ def _read_runs(inputs: Inputs, start: i64, left: i64, gap: i64, values: Pointer[
             values[i] = experts.apply_gating(inputs.gating, values[i], ups[i])
 
 
-_write_pair = swizzled.make_write_token(_read_runs)
+@nl.device_function
+def _locate_pair(targets: tuple[Routing, i64], number: i32) -> tuple[i64, i32]:
+    routing, first = targets
+    return i64(routing.positions[first + number]), routing.order[first + number]
+
+
+_write_pairs = swizzled.make_write_token(_read_runs, _locate_pair)
 
 
 @jit.cuda_kernel(swizzled.MOST_THREADS)
-def gather_swizzled(routing: Routing, inputs: Inputs, xq: Swizzled) -> None:
-    """For GEMM, write each pair's inputs[K] at its position. A thread block owns a pair."""
-    pair = i64(nl.block_index())
+def gather_swizzled(routing: Routing, inputs: Inputs, xq: Swizzled, block_pairs: i32) -> None:
+    """For GEMM, write each pair's inputs[K] at its position.
+
+    A thread block owns a pair, or `block_pairs` that share a row of x.
+    """
+    pair = i64(nl.block_index()) * block_pairs
     nl.wait_for_inputs()
-    position, place = i64(routing.positions[pair]), routing.order[pair]
+    position = i64(routing.positions[pair]) if nl.address_of(inputs.ups) else 0
     if position >= 0:
         start = experts.start_of_inputs(inputs, pair, position)
-        _write_pair(inputs, start, inputs.columns, xq, position, place, ALL_RUNS)
+        _write_pairs(inputs, start, inputs.columns, xq, (routing, pair), block_pairs, ALL_RUNS)
 
 
 def multiply(
@@ -248,8 +260,9 @@ def _multiply_segments(
     operands, tiles = _operands_of(grouping.gpu, product), product.tiles
     config, width = _tiles_for(grouping, operands)
     xq = gemm.activations_at(words, operands, config, tiles, routing.pairs)
-    threads = swizzled.threads_for(xq)
-    context.launch(gather_swizzled, routing.pairs, routing, inputs, xq, threads=threads)
+    block_pairs = inputs.row_pairs if grouping.tokens >= _MANY_TOKENS else 1
+    blocks, threads = routing.pairs // block_pairs, swizzled.threads_for(xq)
+    context.launch(gather_swizzled, blocks, routing, inputs, xq, block_pairs, threads=threads)
     other, second_bias = second or (tiles, product.bias)
     pointers: Any = tiles.words, other.words
     second_words = (pointers[1].address - pointers[0].address) // WORD_BYTES
@@ -271,12 +284,15 @@ def combine_results(
 ) -> None:
     """out[T, N] = the sum over choices of weights[T, k] * results.
 
-    `token_blocks` thread blocks own a token, and a thread one of its sums. Eight lanes look up
+    `token_blocks` thread blocks own a token, and a thread four of its sums. Eight lanes look up
     eight choices at once, and the warp then has all their results in flight together.
     """
-    token, values, total = i64(u32(nl.block_index()) // token_blocks), _some_results(), f32(0)
-    row = nl.grid_thread() - token * i64(token_blocks) * _THREADS
-    own = results + min(row, rows - 1)
+    token, values, sums = i64(u32(nl.block_index()) // token_blocks), _some_results(), _some_sums()
+    row = (nl.block_index() - token * i64(token_blocks)) * (_THREADS * _THREAD_SUMS)
+    row += nl.thread_index()
+    left = i32(min(rows - row, _THREADS * _THREAD_SUMS))
+    for n in nl.unroll(_THREAD_SUMS):
+        sums[n] = f32(0)
     nl.wait_for_inputs()
     for first in nl.span(0, k, _RESULTS_IN_FLIGHT):
         choice = first + (nl.lane_index() & _RESULTS_IN_FLIGHT - 1)
@@ -284,13 +300,19 @@ def combine_results(
         position = _position_of(routing, pair) if choice < k else i32(-1)
         for i in nl.unroll(_RESULTS_IN_FLIGHT):
             at = nl.shuffle(position, i)
-            values[i] = own[at * rows] if at >= 0 else f32(0)
+            own = results + (at * rows + row)
+            for n in nl.unroll(_THREAD_SUMS):
+                is_there = (at >= 0) & (i32(n * _THREADS) < left)
+                values[i * _THREAD_SUMS + n] = own[n * _THREADS] if is_there else f32(0)
         weight = nl.read_float(weights, pair) if nl.address_of(weights.data) else f32(1)
         weight = weight if position >= 0 else f32(0)
         for i in nl.unroll(_RESULTS_IN_FLIGHT):
-            total = nl.fma(values[i], nl.shuffle(weight, i), total)
-    if row < rows:
-        nl.write_float(out, token * rows + row, total)
+            factor = nl.shuffle(weight, i)
+            for n in nl.unroll(_THREAD_SUMS):
+                sums[n] = nl.fma(values[i * _THREAD_SUMS + n], factor, sums[n])
+    for n in nl.unroll(_THREAD_SUMS):
+        if i32(n * _THREADS) < left:
+            nl.write_float(out, token * rows + row + n * _THREADS, sums[n])
 
 
 def combine(
@@ -303,6 +325,6 @@ def combine(
     weights: nl.Floats,
     out: nl.Floats,
 ) -> None:
-    token_blocks = nl.ceil_div(rows, _THREADS)
+    token_blocks = nl.ceil_div(rows, _THREADS * _THREAD_SUMS)
     arguments = routing, results, rows, token_blocks, k, weights, out
     context.launch(combine_results, tokens * token_blocks, *arguments)
