@@ -82,6 +82,33 @@ def test_ids_beyond_a_length_do_not_count(device, vocabulary, width, frequency):
         assert_allclose(found[at], penalized(row, *lists, [], [], **settings), 1e-6, 1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_lists_of_a_hundred_ids_for_each_thread(device, dtype):
+    rng = np.random.default_rng(0)
+    row, ids = rng.standard_normal(30_000, "f4"), rng.integers(-9, 30_009, (2, 50_001), dtype)
+    biases = rng.integers(-8, 8, ids.shape[1]).astype(np.float32)
+    keywords = {"bias_ids": device.array(ids[1]), "bias_values": device.array(biases)}
+    found = apply_penalties(device.array(row), device.array(ids[0]), frequency=0.5, **keywords)
+    assert_allclose(
+        device.numpy(found), penalized(row, ids[0], [], ids[1], biases, 1, 0.5, 0), 0, 1e-5
+    )
+
+
+@pytest.mark.parametrize("width", [1, 63, 64])
+def test_padding_changes_no_bit(device, width):
+    """On a GPU, the unpadded lists have a kernel of their own."""
+    rng = np.random.default_rng(0)
+    rows, ids = rng.standard_normal((5, 40), np.float32), rng.integers(-1, 41, (2, 5, width))
+    settings = {"repetition": 1.3, "frequency": 0.1, "presence": 0.7}
+    short, padded = (
+        device.numpy(apply_penalties(device.array(rows), *device.array(lists), **settings))
+        for lists in (ids, np.pad(ids, [(0, 0), (0, 0), (0, 200)], constant_values=-1))
+    )
+    assert_array_equal(short, padded)
+    expected = [penalized(*each, [], [], **settings) for each in zip(rows, *ids, strict=True)]
+    assert_allclose(short, expected, 1e-6, 1e-6)
+
+
 def test_repeated_biases_add_up_whatever_their_size(device):
     lists = [
         [INF, 1],

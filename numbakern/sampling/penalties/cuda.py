@@ -1,7 +1,7 @@
 """Penalties on the GPU. A block owns a *part* of a row's vocabulary, and reads all its ids.
 
 A row has a bounded number of parts, so the work stays linear. A block's table and slots are in
-shared memory where they fit, and otherwise in the row's scratch.
+shared memory where they fit, and otherwise in the row's scratch. `cuda_short` needs neither.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.host.tracing import pure
-from numbakern.runtime.lang import Pointer, f32, i32, i64, u32, u64
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32, u64
 from numbakern.sampling.adjustments import UNADJUSTED, Adjustments
 from numbakern.sampling.ordering import FRACTION_BITS
 from numbakern.sampling.penalties import (
@@ -25,6 +25,7 @@ from numbakern.sampling.penalties import (
     subtracted_for,
     widest,
 )
+from numbakern.sampling.penalties.cuda_short import MOST_SHORT_IDS, penalize_short_histories
 from numbakern.sampling.rows import GROUP, MASK_SHIFT, TILE, Logits, split_row
 from numbakern.sampling.rows.patches import HEADER_WORDS, bit_for, repeated
 from numbakern.sampling.softcap import softcap, valid_softcap
@@ -33,12 +34,18 @@ _THREADS, _BLOCKS, _MOST_PARTS = 512, 2, 16
 _WARPS = _THREADS // nl.WARP
 #: The ids that a thread asks memory for before it waits for any.
 _HELD = 8
+#: A thread takes an id in each *turn*. A word has a bit for each turn, modulo this.
+_TURNS = 32
 _held_tokens, _held_biases = nl.local_array(i64, _HELD), nl.local_array(f32, _HELD)
 #: Of each block's share of an SM: what the driver and the collectives take.
 _RESERVED_BYTES = 2048
 _LEAST_SHARED_WORDS = 8192
+#: More logits would leave the L2 cache before they are read.
+_MOST_PREFETCHED = 1 << 18
+#: Where slots are many, their logits are also prefetched this far ahead of their use.
+_SLOTS_AHEAD = 4 * _THREADS
 _TILE_GROUPS = TILE // GROUP
-#: A slot is a token and a mark. With biases, it also has their sum, and their largest size.
+#: A slot is a token and a mark. With biases, it also has the other fields of `_Slots`.
 _SLOT_WORDS, _BIASED_SLOT_WORDS = 2, 6
 #: A mark holds this flag, and above it how often the token was generated.
 _IN_PROMPT, _ONCE_GENERATED = 1, 2
@@ -55,6 +62,7 @@ class _Parts(NamedTuple):
     groups: i32
     slot_words: i32
     shared_words: i32
+    prefetches: i32
     scratch: Pointer[u32]
     scratch_words: i64
 
@@ -72,45 +80,84 @@ class _Slots(NamedTuple):
     marks: Pointer[u32]
     sums: Pointer[i64]
     largest: Pointer[u32]  # a magnitude's bits, inverted
+    first: Pointer[f32]  # a bias that is not in the sum
 
 
-def _make_visit(visit: Callable[..., Any], has_biases: bool = False) -> Callable[..., Any]:
-    """Make ``visit_all(ids, biases, table, state)``, for ``visit(table, state, token, bias)``.
-
-    That gets the part's tokens, counted from its first. This thread's ids below it are counted.
-    """
-
-    @nl.device_function
-    def visit_all(ids: IdList, biases: Pointer[f32], table: _Table, state: Any) -> i32:
-        tokens, amounts = _held_tokens(), _held_biases()
-        length, below = i32(ids.end - ids.start), i32(0)
-        for first in nl.span(nl.thread_index(), length, _HELD * _THREADS):
-            wide = nl.cast(ids.entries.data, i64) + (ids.start + first)
-            narrow, left = nl.cast(ids.entries.data, i32) + (ids.start + first), length - first
-            if ids.entries.wide:
-                for held in nl.unroll(_HELD):
-                    tokens[held] = wide[held * _THREADS] if held * _THREADS < left else -1
-            else:
-                for held in nl.unroll(_HELD):
-                    tokens[held] = narrow[held * _THREADS] if held * _THREADS < left else i32(-1)
-            for held in nl.unroll(_HELD):
-                at, is_there = ids.start + first + held * _THREADS, held * _THREADS < left
-                amounts[held] = biases[at] if has_biases and is_there else f32(0)
-            for held in nl.unroll(_HELD):
-                below = i32(below + (u64(tokens[held]) < u64(table.first)))
-                if u64(tokens[held] - table.first) < u64(table.tokens):
-                    visit(table, state, i32(tokens[held] - table.first), amounts[held])
-        return below
-
-    return visit_all
+_load_id = nl.instruction(
+    "{.reg .pred p; setp.ne.u32 p, $2, 0; @p ld.global.s64 $0, [$1]; @!p ld.global.s32 $0, [$1];}",
+    i64,
+    i64,
+    i32,
+    ordered=True,
+)
 
 
 @nl.device_function
-def _set_bit(table: _Table, logits: nl.Floats, token: i32, unused: f32) -> None:
-    """`logits` starts at the part's first. Memory then answers while the slots are filled."""
-    bit = bit_for(token)
-    nl.prefetch_to_l2(nl.floats_from(logits, token).data)
-    nl.atomic_or(table.pairs + 2 * (bit >> MASK_SHIFT), 1 << (bit & GROUP - 1))
+def _id_at(ids: IdList, at: i64) -> i64:
+    """Without a branch, so that several loads are in flight together."""
+    return _load_id(
+        nl.address_of(ids.entries.data) + (at << 2 + ids.entries.wide), ids.entries.wide
+    )
+
+
+@nl.device_function
+def _set_bits(ids: IdList, table: _Table, logits: nl.Floats) -> tuple[i32, u32]:
+    """Give the count of this thread's ids below the part, and its turns that have one inside.
+
+    Any `logits` start at the part's first, and are prefetched.
+    """
+    tokens, length, below, turns = _held_tokens(), i32(ids.end - ids.start), i32(0), u32(0)
+    for first in nl.span(nl.thread_index(), length, _HELD * _THREADS):
+        wide = nl.cast(ids.entries.data, i64) + (ids.start + first)
+        narrow, left = nl.cast(ids.entries.data, i32) + (ids.start + first), length - first
+        if ids.entries.wide:
+            for held in nl.unroll(_HELD):
+                tokens[held] = wide[held * _THREADS] if held * _THREADS < left else -1
+        else:
+            for held in nl.unroll(_HELD):
+                tokens[held] = narrow[held * _THREADS] if held * _THREADS < left else i32(-1)
+        first_turn = u32(1 << (u32(first) // _THREADS & _TURNS - 1))
+        for held in nl.unroll(_HELD):
+            below, token = i32(below + (u64(tokens[held]) < u64(table.first))), tokens[held]
+            if u64(token - table.first) < u64(table.tokens):
+                bit, turns = bit_for(i32(token - table.first)), u32(turns | first_turn << held)
+                nl.atomic_or(table.pairs + 2 * (bit >> MASK_SHIFT), 1 << (bit & GROUP - 1))
+                if nl.address_of(logits.data):
+                    nl.prefetch_to_l2(nl.floats_from(logits, token - table.first).data)
+    return below, turns
+
+
+def _make_visit(visit: Callable[..., Any], has_biases: bool = False) -> Callable[..., Any]:
+    """Make ``visit_all(ids, biases, table, turns, state)``, for the turns from `_set_bits`.
+
+    ``visit(table, state, token, bias)`` gets the part's tokens, counted from its first. The
+    turns in which it is true are given back.
+    """
+
+    @nl.device_function
+    def visit_all(ids: IdList, biases: Pointer[f32], table: _Table, turns: u32, state: Any) -> u32:
+        tokens, amounts, length = _held_tokens(), _held_biases(), i32(ids.end - ids.start)
+        again = u32(0)
+        for first in nl.span(nl.thread_index(), length, _TURNS * _THREADS):
+            count = min(u32(length - first - 1) // _THREADS + 1, _TURNS)
+            left = u32(turns & (1 << count) - 1)
+            while left:
+                loaded = left
+                for held in nl.unroll(_HELD):
+                    at = ids.start + i32(first + nl.trailing_zeros(left) * _THREADS)
+                    tokens[held], amounts[held] = -1, f32(0)
+                    if left:
+                        tokens[held] = _id_at(ids, at)
+                        amounts[held] = biases[at] if has_biases else f32(0)
+                    left = u32(left & left - 1)
+                for held in nl.unroll(_HELD):
+                    token, turn = tokens[held] - table.first, u32(loaded & ~u32(loaded - 1))
+                    is_inside, loaded = u64(token) < u64(table.tokens), u32(loaded ^ turn)
+                    if is_inside and visit(table, state, i32(token), amounts[held]):
+                        again = u32(again | turn)
+        return again
+
+    return visit_all
 
 
 @nl.device_function
@@ -121,20 +168,29 @@ def _slot_of(table: _Table, token: i32) -> i32:
 
 
 @nl.device_function
-def _mark(table: _Table, state: tuple[_Slots, i32], token: i32, unused: f32) -> None:
+def _mark(table: _Table, state: tuple[_Slots, i32], token: i32, unused: f32) -> bool:
     (slots, kind), slot = state, _slot_of(table, token)
     slots.tokens[slot] = token
     if kind == GENERATED:
         nl.atomic_add(slots.marks + slot, _ONCE_GENERATED)
     else:
         nl.atomic_or(slots.marks + slot, _IN_PROMPT)
+    return False
 
 
 @nl.device_function
-def _measure_bias(table: _Table, slots: _Slots, token: i32, bias: f32) -> None:
-    slot = _slot_of(table, token)
+def _measure_bias(table: _Table, state: tuple[_Slots, bool], token: i32, bias: f32) -> bool:
+    """Tell whether it has still to be added. A token's first to arrive may be stored instead."""
+    slots, may_store = state
+    slot, magnitude = _slot_of(table, token), nl.float_bits(bias) & _MAGNITUDE
     slots.tokens[slot] = token
-    nl.atomic_unsigned_min(slots.largest + slot, ~(nl.float_bits(bias) & _MAGNITUDE))
+    if not magnitude:
+        return False
+    before = u32(nl.atomic_unsigned_min(slots.largest + slot, ~magnitude))
+    if may_store and before == u32(_NO_BIAS):
+        slots.first[slot] = bias
+        return False
+    return True
 
 
 @nl.device_function
@@ -143,23 +199,28 @@ def _exponent(magnitude: i32) -> i32:
 
 
 @nl.device_function
-def _add_bias(table: _Table, slots: _Slots, token: i32, bias: f32) -> None:
+def _fixed_point(bias: f32, largest: i32) -> i64:
     """Beside an infinity, only the infinities are counted: each sign in one half of the sum."""
-    slot = _slot_of(table, token)
-    bits, largest = nl.float_bits(bias), i32(~slots.largest[slot])
+    bits = nl.float_bits(bias)
     magnitude = i32(bits & _MAGNITUDE)
     if largest >= _INFINITY:
-        amount = i64(magnitude == _INFINITY) << (32 if bits < 0 else 0)
-    else:
-        whole = magnitude & _FRACTION | i64(magnitude > _FRACTION) << FRACTION_BITS
-        amount = whole << _GUARD_BITS >> min(_exponent(largest) - _exponent(magnitude), 63)
-        amount = -amount if bits < 0 else amount
-    nl.atomic_add(slots.sums + slot, amount)
+        return i64(magnitude == _INFINITY) << (32 if bits < 0 else 0)
+    whole = magnitude & _FRACTION | i64(magnitude > _FRACTION) << FRACTION_BITS
+    amount = whole << _GUARD_BITS >> min(_exponent(largest) - _exponent(magnitude), 63)
+    return -amount if bits < 0 else amount
+
+
+@nl.device_function
+def _add_bias(table: _Table, slots: _Slots, token: i32, bias: f32) -> bool:
+    slot = _slot_of(table, token)
+    nl.atomic_add(slots.sums + slot, _fixed_point(bias, i32(~slots.largest[slot])))
+    return False
 
 
 @nl.device_function
 def _bias_in(slots: _Slots, slot: i32) -> f32:
-    total, largest = slots.sums[slot], i32(~slots.largest[slot])
+    largest = i32(~slots.largest[slot])
+    total = slots.sums[slot] + _fixed_point(slots.first[slot], largest)
     if largest > _INFINITY:
         return f32(math.nan)
     if largest == _INFINITY:
@@ -170,21 +231,22 @@ def _bias_in(slots: _Slots, slot: i32) -> f32:
     return nl.multiply_unfused(f32(total) * f32(2.0 ** -(FRACTION_BITS + _GUARD_BITS)), unit)
 
 
-_set_bits, _mark_all = _make_visit(_set_bit), _make_visit(_mark)
+_mark_all = _make_visit(_mark)
 _measure_biases, _add_biases = _make_visit(_measure_bias, True), _make_visit(_add_bias, True)
 
 
 @nl.device_function
 def _assign_slots(
     table: _Table, groups: i32, history: History, logits: nl.Floats
-) -> tuple[i32, i32]:
-    """Give their number, and a number that the earlier parts' slots do not exceed."""
+) -> tuple[i32, i32, u32]:
+    """Give their number, one that the earlier parts' slots do not exceed, and the turns."""
     for group in nl.span(nl.thread_index(), groups, _THREADS):
         table.pairs[2 * group] = 0
     nl.sync_block()
-    below = i64(0)
+    below, turns = i64(0), u32(0)
     for kind in nl.span(0, 3, 1):
-        below += _set_bits(history.lists[kind], nl.cast(0, f32), table, logits)
+        found = _set_bits(history.lists[kind], table, logits)
+        below, turns = below + found[0], u32(turns | found[1])
     earlier, mine = i32(min(nl.block_integer_sum(i32(below), _WARPS), table.first)), i32(0)
     for group in nl.span(nl.thread_index(), groups, _THREADS):
         mine = i32(mine + nl.popcount(table.pairs[2 * group]))
@@ -192,12 +254,12 @@ def _assign_slots(
     for group in nl.span(nl.thread_index(), groups, _THREADS):
         slot = i32(slot - nl.popcount(table.pairs[2 * group]))
         table.pairs[2 * group + 1] = slot
-    return count, earlier
+    return count, earlier, turns
 
 
 @nl.device_function
 def _fill_slots(
-    table: _Table, history: History, biases: Pointer[f32], slots: _Slots, count: i32
+    table: _Table, history: History, biases: Pointer[f32], turns: u32, slots: _Slots, count: i32
 ) -> bool:
     """Tell whether they have biases."""
     biased = history.lists[BIASED]
@@ -205,14 +267,15 @@ def _fill_slots(
     for slot in nl.span(nl.thread_index(), count, _THREADS):
         slots.tokens[slot], slots.marks[slot] = 0, 0
         if has_biases:
-            slots.sums[slot], slots.largest[slot] = 0, _NO_BIAS
+            slots.sums[slot], slots.largest[slot], slots.first[slot] = 0, _NO_BIAS, f32(0)
     nl.sync_block()
     for kind in nl.span(0, BIASED, 1):
-        _mark_all(history.lists[kind], biases, table, (slots, kind))
-    _measure_biases(biased, biases, table, slots)
+        _mark_all(history.lists[kind], biases, table, turns, (slots, kind))
+    has_a_bit_each = biased.end - biased.start <= _TURNS * _THREADS
+    turns = _measure_biases(biased, biases, table, turns, (slots, has_a_bit_each))
     nl.sync_block()
     if has_biases:
-        _add_biases(biased, biases, table, slots)
+        _add_biases(biased, biases, table, turns, slots)
         nl.sync_block()
     return has_biases
 
@@ -238,12 +301,14 @@ def penalties_kernel(
         pairs, used = scratch + 2 * first_group, 0
     table = _Table(pairs, first, max(min(groups * GROUP, logits.vocabulary - first), 0))
     own = nl.floats_from(logits.values, start)
-    count, earlier = _assign_slots(table, groups, history, own)
+    ahead = nl.Floats(own.data if parts.prefetches else nl.cast(0, u8), own.code)
+    count, earlier, turns = _assign_slots(table, groups, history, ahead)
     words = nl.dynamic_shared() + used
     if used + count * parts.slot_words > parts.shared_words:
         words = scratch + (2 * parts.groups + earlier * parts.slot_words)
-    slots = _Slots(words, words + count, nl.cast(words + 2 * count, i64), words + 4 * count)
-    has_biases = _fill_slots(table, history, histories.biases, slots, count)
+    sums, firsts = nl.cast(words + 2 * count, i64), nl.cast(words + 5 * count, f32)
+    slots = _Slots(words, words + count, sums, words + 4 * count, firsts)
+    has_biases = _fill_slots(table, history, histories.biases, turns, slots, count)
 
     values_start = HEADER_WORDS + 2 * parts.groups + earlier
     if nl.address_of(patches):
@@ -251,7 +316,11 @@ def penalties_kernel(
             pair = patches + (HEADER_WORDS + 2 * (first_group + group))
             pair[0], pair[1] = pairs[2 * group], values_start + pairs[2 * group + 1]
     cap = valid_softcap(nl.read_setting(target.softcap, number))
+    for slot in nl.span(nl.thread_index(), _SLOTS_AHEAD if count > _SLOTS_AHEAD else 0, _THREADS):
+        nl.prefetch_to_l2(nl.floats_from(own, slots.tokens[slot]).data)
     for slot in nl.span(nl.thread_index(), count, _THREADS):
+        if slot + _SLOTS_AHEAD < count:
+            nl.prefetch_to_l2(nl.floats_from(own, slots.tokens[slot + _SLOTS_AHEAD]).data)
         at, mark = i64(slots.tokens[slot]), slots.marks[slot]
         value = nl.read_float(own, at)
         value = softcap(value, cap) if cap else value
@@ -291,7 +360,7 @@ def _parts_for(context: Any, logits: Logits, histories: Histories) -> tuple[_Par
     if 2 * each + min(slots, each * GROUP) * slot_words > shared_words:
         scratch_words = 2 * groups + slots * slot_words
     sizes = nl.ceil_div(groups, each), each, groups, slot_words, shared_words
-    return _Parts(*sizes, nl.ABSENT, scratch_words), slots
+    return _Parts(*sizes, logits.rows * ids <= _MOST_PREFETCHED, nl.ABSENT, scratch_words), slots
 
 
 def _launch(
@@ -302,6 +371,9 @@ def _launch(
 
 
 def penalize(context: Any, logits: Logits, histories: Histories) -> None:
+    if not histories.biased.width and widest(histories) <= MOST_SHORT_IDS:
+        context.launch(penalize_short_histories, logits.rows, logits, histories)
+        return
     parts = _parts_for(context, logits, histories)[0]
     if parts.scratch_words:
         parts = parts._replace(scratch=context.scratch(logits.rows * parts.scratch_words * 4)[0])
