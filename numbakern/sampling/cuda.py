@@ -47,11 +47,14 @@ _row_kernel = jit.cuda_kernel(THREADS, blocks=3)
 _BLOCK = nl.thread_block(THREADS)
 new_work = nl.local_struct(Work, split_sums=HELD_SPLITS, merged_bucket=2)
 _scan_for_nan, _sort_outputs = make_nan_scan(_BLOCK), make_sort_outputs(_BLOCK)
-#: What a warp reads of a row when rows are many. It was fastest on an H100 for either width.
+#: What a warp reads of a row when rows are many. On an H100 it was fastest, except that several
+#: waves of 16-bit rows do better with twice as much. Prefetching to L2 only slowed them.
 _WARP_BYTES = 8192
 _MAX_BLOCKS = 2**31 - 1
 #: The blocks that share an SM in the kernels that need more registers.
 ROOMY_BLOCKS = 2
+#: What such a block takes to begin and end, in turns of its warps.
+_ROOMY_OVERHEAD = 4
 
 
 @nl.device_function
@@ -121,7 +124,7 @@ def make_adjusted_kernel(dtype: np.dtype) -> jit.CudaKernel:
     read_adjusted = make_read_adjusted(LOGITS, dtype)
     _, prepare, choose = make_sampler(LOGITS, make_steps(LOGITS, dtype))
 
-    @_row_kernel
+    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
     def sample_adjusted(
         batch: Batch, filters: Filters, draws: Draws, tokens: Tokens, adjustments: Adjustments
     ) -> None:
@@ -287,9 +290,34 @@ def launch_rows(
     context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any, turns: int = 0
 ) -> None:
     """A cluster for each row. For the default `turns`, see `_WARP_BYTES`."""
-    turns = turns or _WARP_BYTES // TILE // batch.values.itemsize
+    multiprocessors, width = context.gpu.multiprocessors, batch.values.itemsize
+    if not turns:
+        turns = _WARP_BYTES // TILE // width
+        if width == 2 and rows > 2 * multiprocessors:
+            turns *= 2
+    largest = context.largest_cluster(kernel)
+    cluster = _cluster_for(largest, multiprocessors, rows, batch.splits, turns)
+    context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
+
+
+@pure
+@functools.lru_cache(maxsize=1024)
+def _roomy_cluster_for(largest: int, multiprocessors: int, rows: int, splits: int) -> int:
+    def turns_in_all(cluster: int) -> int:
+        # A cluster lies within one group of SMs, so those of three or more leave slots unused.
+        slots = ROOMY_BLOCKS * multiprocessors if cluster <= 2 else 3 * multiprocessors // 2
+        waves = nl.ceil_div(rows * cluster, slots)
+        return waves * (nl.ceil_div(splits, cluster * WARPS) + _ROOMY_OVERHEAD)
+
+    return min(range(1, min(largest, _MAX_BLOCKS // rows) + 1), key=turns_in_all)
+
+
+def launch_roomy_rows(
+    context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any
+) -> None:
+    """`launch_rows`, for kernels of `ROOMY_BLOCKS`, which do best with few blocks in few waves."""
     limits = context.largest_cluster(kernel), context.gpu.multiprocessors
-    cluster = _cluster_for(*limits, rows, batch.splits, turns)
+    cluster = _roomy_cluster_for(*limits, rows, batch.splits)
     context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
 
 
@@ -316,7 +344,8 @@ def sample(
     elif adjustments is UNADJUSTED:
         launch_rows(context, make_sample_kernel(weighting, dtype), outputs, batch, *arguments)
     else:
-        launch_rows(context, make_adjusted_kernel(dtype), outputs, batch, *arguments, adjustments)
+        kernel = make_adjusted_kernel(dtype)
+        launch_roomy_rows(context, kernel, outputs, batch, *arguments, adjustments)
 
 
 def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:
@@ -326,7 +355,9 @@ def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:
 
 def verify(context: Any, count: int, is_scored: bool, chains: Any, *others: Any) -> None:
     kernel = make_verify_kernel(chains.targets.values.dtype)
-    launch_rows(context, kernel, count, chains.targets, chains, *others)
+    # A scored chain that was accepted whole has nothing to read.
+    launch = launch_roomy_rows if is_scored and count > context.gpu.multiprocessors else launch_rows
+    launch(context, kernel, count, chains.targets, chains, *others)
 
 
 def softmax(context: Any, batch: Any, *others: Any) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
-from numbakern.runtime.lang import Pointer, f32, i32, i64
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
 from numbakern.sampling.adjustments import Adjustments
-from numbakern.sampling.cuda import ROOMY_BLOCKS, begin, launch_rows, make_steps, new_work
+from numbakern.sampling.cuda import ROOMY_BLOCKS, begin, launch_roomy_rows, make_steps, new_work
 from numbakern.sampling.radix_select.cuda import make_exact_cut
 from numbakern.sampling.reduce.cuda import count_from
 from numbakern.sampling.rows import Batch, Logits, Row, tiles_of
@@ -83,8 +83,23 @@ def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
     return ScoringSteps(weighed_cut, surely_fits, count_kept, _from_leaders, end_pass, goes_on)
 
 
-@jit.variants(KERNEL_FLOATS)
-def make_score_kernel(dtype: np.dtype) -> jit.CudaKernel:
+@nl.device_function
+def _for_drafts(adjustments: Adjustments, scores: Scores) -> tuple[Adjustments, Scores]:
+    floats, integers = nl.cast(0, f32), nl.cast(0, i32)
+    no_tokens = nl.Integers(nl.cast(0, u8), i32(0), i32(0), 0)
+    listing = i32(0), floats, floats, integers, i32(0), integers, floats, no_tokens
+    return adjustments, Scores(*listing, scores.was_drawn, scores.summaries, scores.drafts)
+
+
+@nl.device_function
+def _without_drafts(adjustments: Adjustments, scores: Scores) -> tuple[Adjustments, Scores]:
+    return Adjustments(*adjustments[:-1], 0), scores
+
+
+@jit.variants(KERNEL_FLOATS, (False, True))
+def make_score_kernel(dtype: np.dtype, has_drafts: bool) -> jit.CudaKernel:
+    """Neither kernel has the other's steps, for which registers would run out."""
+    with_constants = _for_drafts if has_drafts else _without_drafts
     steps, block = make_steps(LOGITS, dtype), nl.thread_block(THREADS)
     score_row = make_score_row(dtype, steps, _make_scoring_steps(dtype), block)
 
@@ -104,7 +119,7 @@ def make_score_kernel(dtype: np.dtype) -> jit.CudaKernel:
         work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
         if reads_arrays(filters, draws):
             nl.wait_for_inputs()
-        score_row(batch, filters, draws, tokens, adjustments, scores, output, work)
+        score_row(batch, filters, draws, tokens, *with_constants(adjustments, scores), output, work)
 
     return score
 
@@ -134,7 +149,9 @@ def entropy_kernel(logits: Logits, summaries: Pointer[i64], target: Described) -
 
 
 def score(context: Any, outputs: int, batch: Any, *others: Any) -> None:
-    launch_rows(context, make_score_kernel(batch.values.dtype), outputs, batch, batch, *others)
+    *_, scores = others
+    kernel = make_score_kernel(batch.values.dtype, scores.drafts is not Scores().drafts)
+    launch_roomy_rows(context, kernel, outputs, batch, batch, *others)
 
 
 def find_entropy(context: Any, logits: Logits, *others: Any) -> None:
