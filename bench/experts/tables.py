@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from bench.reports.tables import (
     Results,
@@ -10,16 +14,24 @@ from bench.reports.tables import (
     batches_of,
     markdown,
     microseconds,
+    peer_time,
     ratio_table,
     speed_up,
 )
+
+
+def _libraries(results: Results) -> list[str]:
+    names = (name for result in results.values() for name in result["peers"])
+    return list(dict.fromkeys(name.split()[0].rstrip(",") for name in names))
 
 
 def summary(results: Results) -> str:
     groups = []
     for batch in batches_of(results):
         some = [result for (_, tokens), result in results.items() if tokens == batch]
-        groups.append((f"Speed-up, batch {batch}", list(filter(None, map(speed_up, some)))))
+        for library in _libraries(results):
+            ratios = [peer / r["us"] for r in some if (peer := peer_time(r, library))]
+            groups.append((f"Speed-up over {library}, batch {batch}", ratios))
         over_reads = [result["us"] / result["limit_us"] for result in some]
         groups.append((f"Time over a bare read's, batch {batch}", over_reads))
     return ratio_table(groups)
@@ -53,23 +65,24 @@ def plot(results: Results, hardware: str, file: Path) -> None:
     figure = Figure(figsize=(2.5 + 2.7 * len(batches), 3.8), layout="constrained")
     figure.suptitle(f"A layer of experts on {hardware}: lower is better")
     grid = figure.subplots(1, len(batches), sharey=True, squeeze=False)[0]
-    peer = next((result["peer"].split()[0] for result in results.values() if result["peer"]), "")
-    bars = (
-        ("peer_us", peer.rstrip(","), "C1"),
-        ("us", "numbakern", "C0"),
-        ("limit_us", "a bare read", "C7"),
-    )
+    bars: list[tuple[Callable[[Any], Any], str, str]] = [
+        (functools.partial(peer_time, library=library), library, f"C{1 + number}")
+        for number, library in enumerate(_libraries(results))
+    ]
+    bars += [(itemgetter("us"), "numbakern", "C0"), (itemgetter("limit_us"), "a bare read", "C7")]
+    height = 0.8 / len(bars)
     for axes, batch in zip(grid, batches, strict=True):
-        for number, (key, label, colour) in enumerate(bars):
-            widths = [(results.get((case, batch), {}).get(key) or 0) / 1e3 for case in cases]
-            places = [at + 0.27 * (number - 1) for at in range(len(cases))]
-            axes.barh(places, widths, 0.27, label=label, color=colour)
+        for number, (time_in, label, colour) in enumerate(bars):
+            found = [results.get((case, batch)) for case in cases]
+            widths = [((result and time_in(result)) or 0) / 1e3 for result in found]
+            places = [at + height * (number + 0.5) - 0.4 for at in range(len(cases))]
+            axes.barh(places, widths, height, label=label, color=colour)
         axes.set(title=f"batch {batch}", xlabel="milliseconds")
         axes.grid(axis="x", alpha=0.3)
     grid[0].set_yticks(range(len(cases)), cases)
     grid[0].invert_yaxis()
     figure.legend(
-        *grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+        *grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
     )
     figure.savefig(file, dpi=90)
 

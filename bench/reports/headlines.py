@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bench.linear.tables import RECORDED
 from bench.reports.runs import KeptRun
-from bench.reports.tables import markdown
+from bench.reports.tables import markdown, peer_time
 from bench.sampling.tables import GROUPS
 
 
@@ -20,12 +20,14 @@ class Headline(NamedTuple):
     cases: str
     #: None means every batch.
     batches: Container[int] | None = None
+    #: Where several libraries were timed, the one that is meant. By default, the fastest.
+    library: str = ""
 
 
 _EIGHT_TYPES, _FLOATS = "|".join(RECORDED), "b?f(16|32)"
 #: By the run and its peer.
 HEADLINES = {
-    ("sampling-h200", "FlashInfer"): [
+    ("sampling-h100", "FlashInfer"): [
         Headline("Sampling, unfiltered", GROUPS["Unfiltered"]),
         Headline("Sampling with top-k", GROUPS["- top-k, with or without top-p"]),
         Headline("Sampling with top-p", GROUPS["- top-p"]),
@@ -62,13 +64,23 @@ HEADLINES = {
         Headline("Generating text with `generate.py`", "generation"),
     ],
     ("experts-h100", "torch's bfloat16 products"): [
-        Headline("A layer of experts, 1 token", ".*", [1]),
-        Headline("A layer of experts, 16 to 256 tokens", ".*", [16, 64, 256]),
-        Headline("A layer of experts, 2,048 tokens", ".*", [2048]),
+        Headline("A layer of experts, 1 token", ".*", [1], "torch"),
+        Headline("A layer of experts, 16 to 256 tokens", ".*", [16, 64, 256], "torch"),
+        Headline("A layer of experts, 2,048 tokens", ".*", [2048], "torch"),
+    ],
+    ("experts-h100", "Humming's products"): [
+        Headline("A layer of experts, 1 token", ".*", [1], "Humming"),
+        Headline("A layer of experts, 16 to 256 tokens", ".*", [16, 64, 256], "Humming"),
+        Headline("A layer of experts, 2,048 tokens", ".*", [2048], "Humming"),
     ],
     ("experts-avx2", "ggml"): [
         Headline("A layer of experts, 1 token", ".*", [1]),
         Headline("A layer of experts, 256 tokens", ".*", [256]),
+    ],
+    ("models-h100", "The same in bfloat16"): [
+        Headline("Generating with transformers, Q4_K, compiled", "llama, generating, compiled"),
+        Headline("Generating with transformers, Q4_K, eager", "llama, generating, eager"),
+        Headline("A prompt in transformers, Q4_K", "llama, a prompt.*"),
     ],
     ("models-zen3", "The same in bfloat16"): [
         Headline("Generating with transformers, Q4_K", ".*generating"),
@@ -102,12 +114,14 @@ HEADLINES = {
 }
 
 
-def _speed_up(result: dict[str, Any]) -> float | None:
+def _speed_up(result: dict[str, Any], library: str) -> float | None:
     if result["family"] == "generate":
         return result["tokens_per_s"] / result["peer_tokens_per_s"]
     if result["family"] == "models":
         return result["tokens_per_s"] / result["bfloat16_tokens_per_s"]
-    peer_us = result["unit_us" if result["family"] == "calls" else "peer_us"]
+    if result["family"] == "calls":
+        return result["unit_us"] / result["us"]
+    peer_us = peer_time(result, library) if library else result["peer_us"]
     return peer_us / result["us"] if peer_us else None
 
 
@@ -124,11 +138,11 @@ def row(run: KeptRun, peer: str, headline: Headline) -> list[str]:
         for (case, batch), result in run.results.items()
         if re.fullmatch(headline.cases, case)
         and (headline.batches is None or batch in headline.batches)
-        and _speed_up(result)
+        and _speed_up(result, headline.library)
     ]
     if not chosen:
         raise ValueError(f"{run.file} has no case with a peer for {headline.work!r}")
-    mean = statistics.geometric_mean(map(_speed_up, chosen))
+    mean = statistics.geometric_mean(_speed_up(result, headline.library) for result in chosen)
     peer += ", recorded" * any(result.get("peer_is_recorded") for result in chosen)
     figure = f"{mean:.2f}x" if mean < 2 else f"{mean:.1f}x"
     return [headline.work, _short_hardware(run), peer, figure + " (slower)" * (round(mean, 2) < 1)]

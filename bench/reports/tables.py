@@ -23,6 +23,11 @@ def batches_of(results: Results) -> list[int]:
     return sorted({batch for _, batch in results})
 
 
+def peer_time(result: dict[str, Any], library: str) -> float | None:
+    """Of the fastest peer whose name has `library` in it."""
+    return min((us for name, us in result["peers"].items() if library in name), default=None)
+
+
 def speed_up(result: dict[str, Any] | None) -> float | None:
     return result["peer_us"] / result["us"] if result and result["peer_us"] else None
 

@@ -12,6 +12,7 @@ from bench.reports.tables import (
     batches_of,
     markdown,
     microseconds,
+    peer_time,
     ratio_table,
     speed_up,
     time_table,
@@ -37,10 +38,9 @@ GROUPS = {
 def speed_ups(results: Results, cases: str, peers: str = "") -> list[float]:
     """Over the fastest peer whose name has `peers` in it."""
     return [
-        min(times) / result["us"]
+        peer / result["us"]
         for (case, _), result in results.items()
-        if re.fullmatch(cases, case)
-        and (times := [us for name, us in result["peers"].items() if peers in name])
+        if re.fullmatch(cases, case) and (peer := peer_time(result, peers))
     ]
 
 
@@ -109,9 +109,10 @@ def growth_table(results: Results) -> str:
         name = case.removesuffix(LARGER)
         if name != case and (usual := results.get((name, batch))):
             memory = [some["details"].get(MEGABYTES) for some in (usual, large)]
-            megabytes = [f"{size:.1f}" if size else "" for size in memory]
+            megabytes = [f"{size:.1f}" for size in memory if size is not None]
             rows.append([name.removeprefix(PREFIX), f"{large['us'] / usual['us']:.1f}", *megabytes])
-    return markdown(["Case", "Time grows by", "MB allocated", "MB at ten times"], rows)
+    titles = ["Case", "Time grows by", "MB allocated", "MB at ten times"]
+    return markdown(titles[: max(map(len, rows), default=None)], rows)
 
 
 VIEWS: Views = {"summary": summary, "times": table, "step": step_table, "growth": growth_table}
