@@ -52,6 +52,8 @@ HEADLINES = {
     ("linear-zen4", "ggml"): [
         Headline("Quantized product, 1 token", _EIGHT_TYPES, [1]),
         Headline("Quantized product, 16 tokens", _EIGHT_TYPES, [16]),
+    ],
+    ("linear-floats-zen5", "ggml"): [
         Headline("Product with float weights, 16 tokens", _FLOATS, [16]),
     ],
     ("linear-avx2", "ggml"): [

@@ -214,6 +214,8 @@ def gemm_kernel(format_: Any, quantize_x: bool) -> jit.CpuKernel:
     unit_groups = format_.unit_groups
     x_tile_words = TILE_TOKENS * activations.group_words(quantize_x)
     k_tile_groups = 16 if quantize_x and not nl.VNNI else 8  # up to 32 KB
+    if nl.VNNI and not quantize_x:  # the weights that it is unpacked from must fit beside it
+        k_tile_groups = max(4, unit_groups)
     k_tile_units = k_tile_groups // unit_groups
     one_k_tile = nl.local_array(nl.WordVec, k_tile_groups * _GROUP_VECTORS[quantize_x])
     unit_bytes = WORD_BYTES * format_.unit_words * TILE_ROWS
