@@ -30,7 +30,7 @@ def summary(results: Results) -> str:
     for batch in batches_of(results):
         some = [result for (_, tokens), result in results.items() if tokens == batch]
         for library in _libraries(results):
-            ratios = [peer / r["us"] for r in some if (peer := peer_time(r, library))]
+            ratios = [ratio for result in some if (ratio := speed_up(result, library))]
             groups.append((f"Speed-up over {library}, batch {batch}", ratios))
         over_reads = [result["us"] / result["limit_us"] for result in some]
         groups.append((f"Time over a bare read's, batch {batch}", over_reads))

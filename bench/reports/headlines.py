@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bench.linear.tables import RECORDED
 from bench.reports.runs import KeptRun
-from bench.reports.tables import markdown, peer_time
+from bench.reports.tables import markdown, speed_up
 from bench.sampling.tables import GROUPS
 
 
@@ -123,8 +123,7 @@ def _speed_up(result: dict[str, Any], library: str) -> float | None:
         return result["tokens_per_s"] / result["bfloat16_tokens_per_s"]
     if result["family"] == "calls":
         return result["unit_us"] / result["us"]
-    peer_us = peer_time(result, library) if library else result["peer_us"]
-    return peer_us / result["us"] if peer_us else None
+    return speed_up(result, library)
 
 
 def _short_hardware(run: KeptRun) -> str:

@@ -28,8 +28,12 @@ def peer_time(result: dict[str, Any], library: str) -> float | None:
     return min((us for name, us in result["peers"].items() if library in name), default=None)
 
 
-def speed_up(result: dict[str, Any] | None) -> float | None:
-    return result["peer_us"] / result["us"] if result and result["peer_us"] else None
+def speed_up(result: dict[str, Any] | None, library: str = "") -> float | None:
+    """Over the fastest peer, or the fastest of a `library`."""
+    if not result:
+        return None
+    peer_us = peer_time(result, library) if library else result["peer_us"]
+    return peer_us / result["us"] if peer_us else None
 
 
 def microseconds(us: float) -> str:
