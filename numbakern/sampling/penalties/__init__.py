@@ -75,6 +75,15 @@ def history_of(histories: Histories, number: i64) -> History:
 
 
 @nl.device_function
+def reads_arrays(histories: Histories) -> bool:
+    """Whether `history_of` touches memory."""
+    generated, prompted, biased, _, repetition, frequency, presence = histories
+    addresses = nl.address_of(generated.lengths.data) | nl.address_of(prompted.lengths.data)
+    addresses |= nl.address_of(biased.lengths.data) | nl.address_of(repetition.data)
+    return addresses | nl.address_of(frequency.data) | nl.address_of(presence.data) != 0
+
+
+@nl.device_function
 def subtracted_for(history: History, times: i64) -> f32:
     """From a token that was generated that often. A branch here would often be mispredicted."""
     amount = nl.fma(history.frequency, f32(times), history.presence)

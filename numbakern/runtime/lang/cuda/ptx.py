@@ -210,6 +210,13 @@ lower_in_shared_if = instruction(
     *[i32] * 3,
     ordered=True,
 )
+#: ``store_in_shared_if(address, value, condition)`` likewise writes a word.
+store_in_shared_if = instruction(
+    "{.reg .pred p; setp.ne.u32 p, $2, 0; @p st.shared.u32 [$0], $1;}",
+    None,
+    *[i32] * 3,
+    ordered=True,
+)
 #: The upper half of the product of two unsigned 64-bit numbers.
 high_product = instruction("mul.hi.u64 $0, $1, $2;", i64, i64, i64)
 #: ``dp4a(a, b, total)`` adds the products of four pairs of signed bytes.
