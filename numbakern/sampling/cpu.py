@@ -21,14 +21,13 @@ from numbakern.sampling.radix_select.cpu import make_exact_cut
 from numbakern.sampling.reduce.cpu import make_reduce_row, total_weight
 from numbakern.sampling.rejection.cpu import make_rejection
 from numbakern.sampling.rows import Batch, Logits
-from numbakern.sampling.rows.cpu import UNSHARED, Sharing, join, new_work, sharing_for
+from numbakern.sampling.rows.cpu import UNSHARED, Sharing, Work, join, new_work, sharing_for
 from numbakern.sampling.runs import Runs, make_sample_run, make_sort_outputs, runs_of, single_runs
 from numbakern.sampling.settings import Draws, Filters, Tokens, write_token
-from numbakern.sampling.speculative import Chains, Verdicts, make_verify
 from numbakern.sampling.steps import MAX_CANDIDATES, Steps
 from numbakern.sampling.topk.any_k import make_top_k_row
 from numbakern.sampling.topk.cpu import make_candidate_steps, make_top_k
-from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
+from numbakern.sampling.weighting import LOGITS, PROBABILITIES, WEIGHTINGS, Weighting
 
 _TOKENS_PER_NANOSECOND, _NANOSECONDS_PER_ROW = 4, 500
 #: Outputs that share rows are divided into this many runs for each thread at most.
@@ -36,11 +35,18 @@ _RUNS_PER_THREAD = 8
 _scan_for_nan, _sort_outputs = make_nan_scan(nl.SINGLE_THREAD), make_sort_outputs(nl.SINGLE_THREAD)
 
 
+@nl.device_function
+def _go_on_alone(work: Work) -> None:
+    """A pool serves one reduction."""
+    work.parts[0] = 1
+
+
 @functools.cache
 def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
     draw, seek = make_draw_and_seek(weighting, dtype, make_descend)
-    sum_kept, attempt = make_rejection(weighting, dtype, draw)
+    sum_kept, fits, attempt = make_rejection(weighting, dtype, draw)
     draw_candidate, filter_candidates, candidates_cut = make_candidate_steps(weighting)
+    exact_cut = make_exact_cut(weighting, dtype)
     return Steps(
         reduce_row=make_reduce_row(weighting, dtype),
         sum_kept=sum_kept,
@@ -48,12 +54,16 @@ def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
         draw=draw,
         seek=seek,
         attempt=attempt,
-        exact_cut=make_exact_cut(weighting, dtype),
+        fits=fits,
+        exact_cut=exact_cut,
+        weighed_cut=exact_cut,
         find_candidates=make_top_k(weighting, dtype),
         draw_candidate=draw_candidate,
         filter_candidates=filter_candidates,
         candidates_cut=candidates_cut,
         leads=nl.device_function(lambda: True),
+        goes_on=nl.device_function(lambda work: work.goes_on[0] != 0),
+        end_pass=_go_on_alone,
         sync=nl.SINGLE_THREAD.sync,
         restart=nl.device_function(lambda work: None),
         write_row=make_write_row(weighting, dtype),
@@ -106,25 +116,6 @@ def make_inverse_cdf_kernel(dtype: np.dtype) -> jit.CpuKernel:
             write_token(tokens, output, token)
 
     return inverse_cdf
-
-
-@jit.variants(KERNEL_FLOATS)
-def make_verify_kernel(dtype: np.dtype) -> jit.CpuKernel:
-    verify_chain = make_verify(dtype, make_steps(RESIDUALS, dtype))
-
-    @jit.CpuKernel
-    def verify(
-        task: i64, sharing: Sharing, chains: Chains, draws: Draws, verdicts: Verdicts
-    ) -> None:
-        """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
-
-        A chain has `sharing.parts` tasks, of which the first writes it.
-        """
-        work = new_work()
-        number = join(work, sharing, task, False)
-        verify_chain(chains, number, work, draws, verdicts, work.goes_on[0] != 0)
-
-    return verify
 
 
 @jit.variants(KERNEL_FLOATS)
@@ -211,7 +202,7 @@ def nan_finder(task: i64, values: nl.Floats, count: i64, found: Pointer[u32]) ->
     _scan_for_nan(values, count, found, task)
 
 
-def _nanoseconds(tokens: int) -> int:
+def nanoseconds_for(tokens: int) -> int:
     """For a task that reads about that many."""
     return _NANOSECONDS_PER_ROW + tokens // _TOKENS_PER_NANOSECOND
 
@@ -219,7 +210,7 @@ def _nanoseconds(tokens: int) -> int:
 def _launch(
     context: CpuContext, kernel: jit.CpuKernel, tasks: int, tokens: int, *arguments: Any
 ) -> None:
-    context.launch(kernel, tasks, tasks * _nanoseconds(tokens), *arguments)
+    context.launch(kernel, tasks, tasks * nanoseconds_for(tokens), *arguments)
 
 
 def launch_rows(
@@ -232,7 +223,7 @@ def launch_rows(
     *others: Any,
 ) -> None:
     """A row takes about as long as reading it `reads` times."""
-    each = _nanoseconds(reads * batch.length)
+    each = nanoseconds_for(reads * batch.length)
     sharing = sharing_for(context, rows, batch.splits, each) if may_share else UNSHARED
     context.launch(kernel, rows * sharing.parts, rows * each, sharing, batch, *others)
 
@@ -257,7 +248,7 @@ def sample(
     runs = runs_of(context, outputs, tasks, batch.rows)
     if runs.order is not nl.ABSENT:
         context.launch(sorting_kernel, 1, 0, draws.rows, batch.rows, runs)
-    nanoseconds = tasks * _nanoseconds(batch.length) + outputs * _NANOSECONDS_PER_ROW
+    nanoseconds = tasks * nanoseconds_for(batch.length) + outputs * _NANOSECONDS_PER_ROW
     context.launch(
         kernel, nl.ceil_div(outputs, runs.length), nanoseconds, UNSHARED, *arguments, runs
     )
@@ -266,14 +257,6 @@ def sample(
 def inverse_cdf(context: CpuContext, outputs: int, batch: Any, *others: Any) -> None:
     kernel = make_inverse_cdf_kernel(batch.values.dtype)
     launch_rows(context, kernel, outputs, 1, True, batch, *others)
-
-
-def verify(context: CpuContext, count: int, is_scored: bool, chains: Any, *others: Any) -> None:
-    kernel = make_verify_kernel(chains.targets.values.dtype)
-    each, sharing = _nanoseconds(2 * chains.targets.length), UNSHARED
-    if is_scored:  # otherwise a row may be reduced twice, which its parts cannot do
-        sharing = sharing_for(context, count, chains.targets.splits, each)
-    context.launch(kernel, count * sharing.parts, count * each, sharing, chains, *others)
 
 
 def softmax(

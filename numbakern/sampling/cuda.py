@@ -36,16 +36,15 @@ from numbakern.sampling.settings import (
     reads_arrays,
     write_token,
 )
-from numbakern.sampling.speculative import Chains, Verdicts, make_verify
 from numbakern.sampling.steps import MAX_CANDIDATES, Steps
 from numbakern.sampling.topk.any_k import make_top_k_row
 from numbakern.sampling.topk.cuda import make_candidate_steps, make_top_k
-from numbakern.sampling.weighting import LOGITS, PROBABILITIES, RESIDUALS, WEIGHTINGS, Weighting
+from numbakern.sampling.weighting import LOGITS, PROBABILITIES, WEIGHTINGS, Weighting
 
 #: A fourth block would leave too few registers.
 _row_kernel = jit.cuda_kernel(THREADS, blocks=3)
 _BLOCK = nl.thread_block(THREADS)
-new_work = nl.local_struct(Work, split_sums=HELD_SPLITS, merged_bucket=2)
+new_work = nl.local_struct(Work, split_sums=HELD_SPLITS)
 _scan_for_nan, _sort_outputs = make_nan_scan(_BLOCK), make_sort_outputs(_BLOCK)
 #: What a warp reads of a row when rows are many. On an H100 it was fastest, except that several
 #: waves of 16-bit rows do better with twice as much. Prefetching to L2 only slowed them.
@@ -65,7 +64,7 @@ def _restart(work: Work) -> None:
 @functools.cache
 def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
     draw, seek = make_draw_and_seek(weighting, dtype, make_descend)
-    sum_kept, attempt = make_rejection(weighting, dtype, draw)
+    sum_kept, fits, attempt = make_rejection(weighting, dtype, draw)
     draw_candidate, filter_candidates, candidates_cut = make_candidate_steps(weighting)
     return Steps(
         reduce_row=make_reduce_row(weighting, dtype),
@@ -74,12 +73,16 @@ def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
         draw=draw,
         seek=seek,
         attempt=attempt,
+        fits=fits,
         exact_cut=make_exact_cut(weighting, dtype, weighs=weighting is not LOGITS),
+        weighed_cut=make_exact_cut(weighting, dtype, weighs=True),
         find_candidates=make_top_k(weighting, dtype),
         draw_candidate=draw_candidate,
         filter_candidates=filter_candidates,
         candidates_cut=candidates_cut,
         leads=leads,
+        goes_on=nl.device_function(lambda work: True),
+        end_pass=nl.device_function(lambda work: nl.sync_cluster()),
         sync=nl.sync_cluster,
         restart=_restart,
         write_row=make_write_row(weighting, dtype),
@@ -179,23 +182,6 @@ def make_inverse_cdf_kernel(dtype: np.dtype) -> jit.CudaKernel:
             write_token(tokens, output, token)
 
     return inverse_cdf
-
-
-@jit.variants(KERNEL_FLOATS)
-def make_verify_kernel(dtype: np.dtype) -> jit.CudaKernel:
-    verify_chain = make_verify(dtype, make_steps(RESIDUALS, dtype))
-
-    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
-    def verify(chains: Chains, draws: Draws, verdicts: Verdicts) -> None:
-        """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
-
-        A cluster owns one chain.
-        """
-        work = begin(new_work(), chains.targets.splits)
-        nl.wait_for_inputs()
-        verify_chain(chains, i64(nl.cluster_index()), work, draws, verdicts, writes())
-
-    return verify
 
 
 @jit.variants(KERNEL_FLOATS)
@@ -351,13 +337,6 @@ def sample(
 def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:
     kernel = make_inverse_cdf_kernel(batch.values.dtype)
     launch_rows(context, kernel, outputs, batch, batch, *others)
-
-
-def verify(context: Any, count: int, is_scored: bool, chains: Any, *others: Any) -> None:
-    kernel = make_verify_kernel(chains.targets.values.dtype)
-    # A scored chain that was accepted whole has nothing to read.
-    launch = launch_roomy_rows if is_scored and count > context.gpu.multiprocessors else launch_rows
-    launch(context, kernel, count, chains.targets, chains, *others)
 
 
 def softmax(context: Any, batch: Any, *others: Any) -> None:

@@ -17,6 +17,8 @@ I32_MIN = -(2**31)
 FRACTION_BITS, _EXPONENT_BIAS = 23, 127
 #: The highest bit of a row's weight in fixed point.
 _TOP_BIT = 29
+#: An amount this large, which is beyond any count, is as precise as a float32 sum.
+PRECISE_AMOUNT = 2**27
 
 
 @nl.device_function

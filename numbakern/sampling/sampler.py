@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, f32, i32, i64
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
 from numbakern.sampling.ordering import Budget, cut_above, index_of, top_p_budget
 from numbakern.sampling.reduce import BROADCAST, BUCKET_MAXIMA, SKIPPING, SUMS
 from numbakern.sampling.rejection import MAX_PROPOSALS, proposals_for
@@ -107,7 +107,10 @@ def make_sampler(weighting: Weighting, steps: Steps) -> Sampler:
         if needs == SUMS:
             return index_of(draw(row, work, row_max, cut_above(f32(nothing)), uniforms)), True
         if needs & BUCKET_MAXIMA:
-            return draw_candidate(row, candidates, count, floor, top_p, whole, uniforms), True
+            no_draft = nl.Floats(nl.cast(0, u8), i32(0))
+            return draw_candidate(
+                row, candidates, count, floor, top_p, whole, uniforms, no_draft
+            ), True
         for first in nl.span(0, _MAX_ATTEMPTS * MAX_PROPOSALS, MAX_PROPOSALS):
             numbers = i32(first), i32(first + proposals_for(top_p))
             token, cut = attempt(row, work, row_max, cut, floor, budget, draws, output, numbers)

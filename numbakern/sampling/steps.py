@@ -34,13 +34,19 @@ class Steps(NamedTuple):
     #: fits the budget, if it is not 0. Failing that, it gives `NO_TOKEN` and a cut that drops all
     #: the proposals, and does `sum_kept` for it.
     attempt: Callable[..., Any]
+    #: ``fits(row, work, row_max, cut, budget)`` tells whether what `cut` keeps is under the budget,
+    #: or that is 0. It leaves the splits' sums as they are.
+    fits: Callable[..., Any]
     #: ``exact_cut(row, work, row_max, low, budget)`` gives the budget's cut, if that is above
     #: `low`, and the amount that it keeps. For logits, the budget must count.
     exact_cut: Callable[..., Any]
+    #: `exact_cut`, for any budget.
+    weighed_cut: Callable[..., Any]
     #: ``find_candidates(row, work, row_max, low, k)``: see `topk.make_find_candidates`.
     find_candidates: Callable[..., Any]
-    #: ``draw_candidate(row, keys, count, floor, top_p, whole, uniforms)`` draws an index from
-    #: sorted keys. Top-p measures the weight `whole`, or the candidates' own if that is 0.
+    #: ``draw_candidate(row, keys, count, floor, top_p, whole, uniforms, draft)`` draws an index
+    #: from sorted keys, or gives `NO_TOKEN`. Top-p measures the weight `whole`, or the candidates'
+    #: own if that is 0. A draft's probabilities, if not null, are first taken off theirs.
     draw_candidate: Callable[..., Any]
     #: ``filter_candidates(row, keys, count, floor, top_p, whole)`` gives the last key that
     #: `draw_candidate` could draw, and the weight of all those.
@@ -50,6 +56,10 @@ class Steps(NamedTuple):
     candidates_cut: Callable[..., Any]
     #: ``leads()`` tells whether this thread is among those that finish a row, and find candidates.
     leads: Callable[..., Any]
+    #: ``goes_on(work)`` is false for a task that only helps with the first reduction.
+    goes_on: Callable[..., Any]
+    #: ``end_pass(work)`` comes between two reductions.
+    end_pass: Callable[..., Any]
     #: ``sync()`` waits for the threads that share a row.
     sync: Callable[..., Any]
     #: ``restart(work)`` lets a task, or a cluster of one block, reduce another row after a `sync`.

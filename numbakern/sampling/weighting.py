@@ -47,22 +47,20 @@ def _logit_floor(min_p: f32, maximum: f32, scale: f32) -> f32:
 
 
 #: The bits of floats. None is subnormal, since the caller's thread may flush those to zero.
-_EXPONENT, _TWO_TO_MINUS_126, _TWO_TO_126 = 0x7F800000, 0x00800000, 0x7E800000
-_TWO_TO_127 = 0x7F000000
+_EXPONENT, _TWO_TO_MINUS_126, _TWO_TO_127 = 0x7F800000, 0x00800000, 0x7F000000
 
 
 @nl.device_function
 def _octave(maximum: f32) -> f32:
-    """The power of two at or below a maximum, within the range that can be inverted."""
-    bits = max(i32(nl.float_bits(maximum) & _EXPONENT), i32(_TWO_TO_MINUS_126))
-    return nl.bits_to_float(bits if bits == _EXPONENT else min(bits, i32(_TWO_TO_126)))
+    """The power of two at or below a maximum, but not a subnormal one."""
+    return nl.bits_to_float(max(i32(nl.float_bits(maximum) & _EXPONENT), i32(_TWO_TO_MINUS_126)))
 
 
 @nl.device_function
 def probability_factor(maximum: f32) -> f32:
     """The inverse of the maximum's octave. It is exact, and keeps any row's sum in float32."""
     bits = i32(_TWO_TO_127 - nl.float_bits(_octave(maximum)))
-    return nl.bits_to_float(bits) if bits > 0 else f32(0)
+    return nl.bits_to_float(max(bits, i32(_TWO_TO_MINUS_126))) if bits >= 0 else f32(0)
 
 
 @nl.device_function

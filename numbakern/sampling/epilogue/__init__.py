@@ -12,7 +12,14 @@ import numpy as np
 
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Lanes, Pointer, f32, i32, i64
-from numbakern.sampling.ordering import Budget, cut_above, cut_at, key_of, top_p_budget
+from numbakern.sampling.ordering import (
+    PRECISE_AMOUNT,
+    Budget,
+    cut_above,
+    cut_at,
+    key_of,
+    top_p_budget,
+)
 from numbakern.sampling.reduce import BROADCAST, BUCKET_MAXIMA, SKIPPING, SUMS
 from numbakern.sampling.rows import Batch, Row, make_read_token, make_row_at
 from numbakern.sampling.settings import LOG2_E, Filters, first_in_row, limits_of, scale_of
@@ -22,8 +29,6 @@ from numbakern.sampling.weighting import LOGITS, Weighting, probability_factor
 #: The forms in which a token is written.
 AS_VALUE, AS_PROBABILITY, AS_LOG_PROBABILITY = range(3)
 WHOLE_ROWS = -1
-#: An amount this large, which is beyond any count, is as precise as a float32 sum.
-_PRECISE_AMOUNT = 2**27
 
 
 class Epilogue(NamedTuple):
@@ -156,7 +161,7 @@ def make_filter_row(weighting: Weighting, dtype: np.dtype, steps: Steps) -> Call
                 budget, cut = top_p_budget(total, top_p), max(cut, cut_at(lowest))
             if budget.wanted:
                 cut, kept = exact_cut(row, work, row_max, cut, budget)
-                if renormalizes and kept >= _PRECISE_AMOUNT:
+                if renormalizes and kept >= PRECISE_AMOUNT:
                     total = f32(kept) / budget.multiplier
                 elif renormalizes:
                     sum_kept(row, work, row_max, cut)

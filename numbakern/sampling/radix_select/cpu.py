@@ -11,21 +11,36 @@ from numbakern.runtime.lang import f32, i32, i64, u32
 from numbakern.sampling.ordering import I32_MIN, Budget, from_ordinal, value_of
 from numbakern.sampling.radix_select import Window, dithered, make_radix_select
 from numbakern.sampling.rows import GROUP, TILE, Row, tiles_of
-from numbakern.sampling.rows.cpu import Indices, Values, Work, make_tile_reader, reaches
+from numbakern.sampling.rows.cpu import (
+    BIN_COPIES,
+    COPY_WORDS,
+    Indices,
+    Values,
+    Work,
+    make_tile_reader,
+    reaches,
+)
 from numbakern.sampling.steps import BINS
 from numbakern.sampling.weighting import Weighting
 
+#: A group with more is counted whole, which mispredicts no branch.
+_FEW_HITS = 8
 _Distances, _group_of_integers = nl.Vec(u32, GROUP), nl.local_array(i32, GROUP)
 
 
 @nl.device_function
 def clear_bins(work: Work) -> None:
-    for number in range(BINS):
-        work.bins[number] = 0
+    for first in nl.span(0, BIN_COPIES * COPY_WORDS, GROUP):
+        nl.store(work.bins + first, nl.splat(Indices, 0))
 
 
 @nl.device_function
 def locate(work: Work, wanted: i32) -> tuple[i32, i32, i32, i32]:
+    for first in nl.span(0, BINS, GROUP):
+        counts = nl.splat(Indices, 0)
+        for copy in nl.unroll(BIN_COPIES):
+            counts += nl.load(Indices, work.bins + (copy * COPY_WORDS + first))
+        nl.store(work.bins + first, counts)
     whole, found, before = 0, 0, 0
     for number in range(BINS):
         if whole < wanted:
@@ -41,9 +56,18 @@ def histogram_group(work: Work, window: Window, values: Any, indices: Any, amoun
     distances = nl.bitcast(_Distances, window.top - nl.select(bits >= 0, bits, I32_MIN - bits))
     if window.of_ties:
         distances = nl.select(distances == 0, nl.bitcast(_Distances, indices - window.first), -1)
-    nl.store(numbers, distances + ((1 << window.shift) - 1) >> window.shift)
+    is_inside = distances <= window.width
+    nl.store(
+        numbers, nl.select(is_inside, distances + ((1 << window.shift) - 1) >> window.shift, BINS)
+    )
     nl.store(added, amounts)
-    hits = nl.lanes_to_bits(distances <= window.width)
+    hits = nl.lanes_to_bits(is_inside)
+    if nl.popcount(hits) > _FEW_HITS:
+        for first in nl.span(0, GROUP, 2 * BIN_COPIES):
+            for i in nl.unroll(2 * BIN_COPIES):
+                copy = work.bins + i % BIN_COPIES * COPY_WORDS
+                copy[numbers[first + i]] += added[first + i]
+        return
     while hits:
         lane, hits = nl.trailing_zeros(hits), hits & hits - 1
         work.bins[numbers[lane]] += added[lane]

@@ -7,7 +7,7 @@ import numpy as np
 
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
-from numbakern.sampling.ordering import Budget, lowest_kept, to_ordinal
+from numbakern.sampling.ordering import Budget, from_ordinal, lowest_kept, to_ordinal, value_of
 from numbakern.sampling.radix_select import (
     U32_MAX,
     Window,
@@ -16,7 +16,7 @@ from numbakern.sampling.radix_select import (
     dithered,
     make_radix_select,
 )
-from numbakern.sampling.rows import TILE, Row, tiles_of
+from numbakern.sampling.rows import TILE, Row, make_read_token, tiles_of
 from numbakern.sampling.rows.cuda import (
     HELD,
     WARPS,
@@ -31,8 +31,11 @@ from numbakern.sampling.rows.cuda import (
 from numbakern.sampling.steps import BINS
 from numbakern.sampling.weighting import Weighting
 
-bins, _located = nl.shared_array(i32, BINS), nl.shared_array(i32, 3)
+#: A spare bin takes what is outside the window, which saves a branch.
+bins, _located = nl.shared_array(i32, BINS + 1), nl.shared_array(i32, 3)
 _OUTSIDE = -1
+#: A lane with more of a tile's tokens in the window goes through them all.
+_FEW_HITS, _one_value = 12, nl.local_array(f32, 1)
 
 
 @nl.device_function
@@ -108,20 +111,41 @@ def make_held_histogram(
 
 def make_exact_cut(weighting: Weighting, dtype: np.dtype, weighs: bool) -> Callable[..., Any]:
     """Make `exact_cut`, for budgets that count and, if it `weighs`, for any."""
-    read_tile = make_tile_reader(weighting, dtype)
+    read_tile, read_token = make_tile_reader(weighting, dtype), make_read_token(weighting, dtype)
     histogram_held = make_held_histogram(weighting, HELD, held_offset, weighs)
+    histogram_one, nothing = (
+        make_held_histogram(weighting, 1, held_offset, weighs),
+        weighting.nothing,
+    )
+
+    @nl.device_function
+    def histogram_tile(row: Row, row_max: f32, budget: Budget, window: Window, tile: i32) -> bool:
+        """A register cannot be picked by a bit's number, so a few hits are read again."""
+        values, one, hits = held_values(), _one_value(), u32(0)
+        lowest, highest = value_of(window.low), from_ordinal(window.top)
+        read_tile(row, tile, values)
+        for held in nl.unroll(HELD):
+            if (values[held] >= lowest) & (values[held] <= highest):
+                hits = u32(hits | 1 << held)
+        if nl.popcount(hits) > _FEW_HITS or lowest <= f32(nothing):
+            return histogram_held(row, row_max, budget, window, values, lane_start(tile))
+        is_live = hits != 0
+        while hits:
+            index = i32(lane_start(tile) + held_offset(i32(nl.trailing_zeros(hits))))
+            one[0], hits = read_token(row, index), u32(hits & hits - 1)
+            histogram_one(row, row_max, budget, window, one, index)
+        return is_live
 
     @nl.device_function
     def histogram(row: Row, work: Work, row_max: f32, budget: Budget, window: Window) -> None:
         clear_bins()
-        values, live = held_values(), u32(0)
+        live = u32(0)
         for turn, split in enumerate(my_share(row.splits)):
             for tile in tiles_of(row, split):
                 reaches = lane_max_in(turn)[0] >= lowest_kept(window.low, tile * TILE)
-                if reaches & (work.live_turns[0] >> turn & 1 != 0):
-                    read_tile(row, tile, values)
-                    if histogram_held(row, row_max, budget, window, values, lane_start(tile)):
-                        live = u32(live | 1 << turn)
+                reaches &= work.live_turns[0] >> turn & 1 != 0
+                if reaches and histogram_tile(row, row_max, budget, window, tile):
+                    live = u32(live | 1 << turn)
         work.live_turns[0] = live
 
     radix_select = make_radix_select(weighting, histogram, _locate_in_cluster)

@@ -129,8 +129,8 @@ def round_of(work: Work) -> i32:
 
 
 @nl.device_function
-def send_split(work: Work, split: i32, lane_sum: f32, maximum: f32, to_all: bool) -> None:
-    words = nl.float_bits(nl.warp_sum(lane_sum)), nl.float_bits(maximum)
+def send_split(work: Work, split: i32, split_sum: f32, maximum: f32, to_all: bool) -> None:
+    words = nl.float_bits(split_sum), nl.float_bits(maximum)
     if nl.lane_index() < nl.cluster_size() if to_all else nl.lane_index() == leader():
         nl.cluster_send_2_words(
             round_of(work), nl.lane_index(), _pair_of(work.reductions[0], split), words
@@ -196,13 +196,15 @@ def make_reduce_row(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]
                 lane_max_in(turn)[0] = lane_max
             if nl.lane_index() == i32(turn):
                 work.turn_max[0] = maximum
+            if needs & SUMS:
+                split_sum = nl.warp_sum(split_sum)
             send_split(work, split, split_sum, maximum, needs & BROADCAST != 0)
         nl.wait_for_inputs()  # for a warp that has no split
         if not (leads() or needs & BROADCAST):
             return f32(nothing)
         has_buckets = (needs & BUCKET_MAXIMA != 0) & leads()
         nl.cluster_receive(round_of(work), i32(row.splits * (2 + BUCKETS if has_buckets else 2)))
-        if needs == SUMS and nl.warp_index() > 0:  # one warp is enough for one draw
+        if needs == SUMS and nl.uniform_warp_index() > 0:  # one warp is enough for one draw
             return f32(nothing)
         split_maxima = held_split_maxima()
         read_splits(work, split_maxima)

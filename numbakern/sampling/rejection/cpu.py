@@ -1,6 +1,5 @@
 """Attempts on the CPU. Proposals are judged in turn, each only until its fate is certain."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,10 @@ from numbakern.sampling.settings import NO_TOKEN, Draws, uniforms_for
 from numbakern.sampling.weighting import LOGITS, Weighting
 
 
-@functools.cache
-def make_kept_sums(weighting: Weighting, dtype: np.dtype) -> tuple[Any, Any]:
-    """Make `sum_kept` and `fits`."""
+def make_rejection(
+    weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]
+) -> tuple[Any, Any, Any]:
+    """Make `sum_kept`, `fits` and `attempt`."""
     read_kept, weight = make_tile_reader(weighting, dtype).kept, weighting.weight
     weights_are_dear = weighting is LOGITS
 
@@ -43,7 +43,7 @@ def make_kept_sums(weighting: Weighting, dtype: np.dtype) -> tuple[Any, Any]:
 
     @nl.device_function
     def fits(row: Row, work: Work, row_max: f32, cut: i64, budget: Budget) -> bool:
-        """Whether what `cut` keeps is under any budget. A split adds no more than its sum."""
+        """A split adds no more than its sum."""
         if budget.wanted == 0:
             return True
         counts, ahead, unread = budget.multiplier == f32(0), 0, 0.0
@@ -58,15 +58,6 @@ def make_kept_sums(weighting: Weighting, dtype: np.dtype) -> tuple[Any, Any]:
                 unread -= row.length if counts else work.split_sums[split] * multiplier + 1
                 ahead += i64(kept_in(row, work, split, row_max, cut, counts) * multiplier + 0.5)
         return ahead < budget.wanted
-
-    return sum_kept, fits
-
-
-def make_rejection(
-    weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]
-) -> tuple[Any, Any]:
-    """Make `sum_kept` and `attempt`."""
-    sum_kept, fits = make_kept_sums(weighting, dtype)
 
     @nl.device_function
     def attempt(
@@ -90,4 +81,4 @@ def make_rejection(
         sum_kept(row, work, row_max, shorter)
         return i32(NO_TOKEN), shorter
 
-    return sum_kept, attempt
+    return sum_kept, fits, attempt

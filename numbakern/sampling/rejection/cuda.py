@@ -75,8 +75,8 @@ def _take_sums(work: Work) -> None:
 
 def make_rejection(
     weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]
-) -> tuple[Any, Any]:
-    """Make `sum_kept` and `attempt`."""
+) -> tuple[Any, Any, Any]:
+    """Make `sum_kept`, `fits` and `attempt`."""
     read_tile, sum_weights = make_tile_reader(weighting, dtype), make_sum_weights(weighting, True)
     nothing = weighting.nothing
 
@@ -114,13 +114,22 @@ def make_rejection(
                     )
                     total = i32(total + amount * (nl.lane_index() == contender))
                     split_sum += f32(0) if left else kept
-            send_split(work, split, split_sum, row_max, True)
+            send_split(work, split, nl.warp_sum(split_sum), row_max, True)
         return _exchange(row, work, contenders, total)
 
     @nl.device_function
     def sum_kept(row: Row, work: Work, row_max: f32, cut: i64) -> None:
         judge(row, work, row_max, cut, u32(1), f32(1))
         _take_sums(work)
+
+    @nl.device_function
+    def fits(row: Row, work: Work, row_max: f32, cut: i64, budget: Budget) -> bool:
+        if budget.wanted == 0:
+            return True
+        total = judge(row, work, row_max, cut, u32(1), budget.multiplier)
+        work.reductions[0] += 1
+        nl.sync_block()  # as in `_take_sums`
+        return nl.shuffle(total, 0) < budget.wanted
 
     @nl.device_function
     def attempt(
@@ -159,4 +168,4 @@ def make_rejection(
         _take_sums(work)
         return i32(NO_TOKEN), cut
 
-    return sum_kept, attempt
+    return sum_kept, fits, attempt

@@ -184,6 +184,13 @@ def adjusted(row: Row, value: f32, index: i32) -> f32:
     return _patched(row, value, index) if nl.address_of(row.patches) else value
 
 
+@nl.device_function
+def residual(weight: f32, inverse_sum: f32, draft: nl.Floats, index: i32) -> f32:
+    """A token's probability less the draft's, or 0."""
+    drafted = nl.at_least(nl.read_float_or_zero(draft, index), f32(0))
+    return nl.at_least(nl.fma(weight, inverse_sum, -drafted), f32(0))
+
+
 def _make_read_residual(dtype: np.dtype) -> Callable[..., Any]:
     read_target, weight = make_read_token(LOGITS, dtype), LOGITS.weight
 
@@ -194,8 +201,7 @@ def _make_read_residual(dtype: np.dtype) -> Callable[..., Any]:
         value, (cut, row_max, inverse_sum) = read_target(row, index), row.kept
         if row.of_logits:
             value = weight(value, row_max, row.scale) if key_of(value, index) >= cut else f32(0)
-        drafted = nl.at_least(nl.read_float_or_zero(row.draft, index), f32(0))
-        return nl.at_least(nl.fma(value, inverse_sum, -drafted), f32(0))
+        return residual(value, inverse_sum, row.draft, index)
 
     return read_residual
 

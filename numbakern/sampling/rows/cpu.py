@@ -42,6 +42,10 @@ _COST_NANOSECONDS = 20_000
 #: A pool's counters get a cache line to themselves.
 _COUNTER_WORDS = 16
 
+#: Neighbours are counted in different copies of a histogram, so as not to wait for each other.
+#: A copy has a spare bin.
+BIN_COPIES, COPY_WORDS = 4, BINS + GROUP
+
 #: A vector is a group, which is also one word of a grammar mask. Each of its lanes is a bucket.
 Values, Indices = nl.Vec(f32, GROUP), nl.Vec(i32, GROUP)
 _Halves, _last_group = nl.Vec(u16, GROUP), nl.local_array(f32, GROUP)
@@ -55,7 +59,7 @@ class Work(NamedTuple):
     split_sums: Pointer[f32]
     choices: Pointer[f32]  # the weights that a draw picks among
     bucket_maxima: Pointer[f32]  # [splits, BUCKETS]
-    bins: Pointer[i32]
+    bins: Pointer[i32]  # [BIN_COPIES, COPY_WORDS]
     gathered: Pointer[i64]
     # One value each: see `join`.
     part: Pointer[i32]
@@ -71,7 +75,7 @@ new_work = nl.local_struct(
     split_sums=MAX_SPLITS,
     choices=MAX_CANDIDATES // 4,
     bucket_maxima=MAX_SPLITS * BUCKETS,
-    bins=BINS,
+    bins=BIN_COPIES * COPY_WORDS,
     gathered=MAX_GATHERED + 1,
 )
 
@@ -178,7 +182,8 @@ def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
     def read_whole(row: ResidualRow, work: Work, tile: i64) -> tuple[Pointer[f32], i64]:
         cut, row_max, inverse_sum = row.kept
         source, count, lowest = read_target(row, work, tile, cut)
-        if nl.address_of(row.draft.data) == 0:
+        has_draft = nl.address_of(row.draft.data) != 0
+        if not (has_draft or row.of_logits):
             return source, count
         for at in nl.span(0, count, GROUP):
             values, index = nl.load(Values, source + at), tile * TILE + at
@@ -186,7 +191,8 @@ def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
             if nl.lanes_to_bits(is_kept):
                 if row.of_logits:
                     values = nl.select(is_kept, weight(values, row_max, row.scale), 0)
-                drafted = nl.at_least(load_group(row.draft, index, row.length - index, f32(0)), 0)
+                left = row.length - index if has_draft else 0
+                drafted = nl.at_least(load_group(row.draft, index, left, f32(0)), 0)
                 residuals = nl.fma(values, inverse_sum, 0 - drafted)
             nl.store(work.tile + at, residuals)
         return work.tile, count

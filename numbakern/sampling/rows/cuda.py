@@ -56,14 +56,14 @@ class Work(NamedTuple):
     reductions: Pointer[i32]  # so far, for the even rounds of distributed shared memory
     turn_max: Pointer[f32]  # lane t holds the maximum of this warp's split in turn t
     live_turns: Pointer[u32]  # a bit for each turn with tokens in the last histogram
-    merged_bucket: Pointer[i32]  # its maximum's ordinal, and an index: see `topk.cuda`
     selected: Pointer[i32]  # the count of buckets that top-k reads again
 
 
 @nl.device_function
 def leader() -> i32:
     """The block that finishes a row alone. Blocks of one rank tend to share processors."""
-    return i32((u32(nl.cluster_index() * _FIBONACCI_HASH) >> 16) * nl.cluster_size() >> 16)
+    hashed = u32((nl.block_index() - nl.cluster_rank()) * _FIBONACCI_HASH)  # with no division
+    return i32(u32((hashed >> 16) * nl.cluster_size()) >> 16)
 
 
 @nl.device_function
@@ -74,9 +74,8 @@ def leads() -> bool:
 @nl.device_function
 def my_share(count: i32) -> Iterable[i32]:
     """This warp's numbers, when the cluster's warps take those below `count` in turn."""
-    return nl.span(
-        nl.warp_index() * nl.cluster_size() + nl.cluster_rank(), count, nl.cluster_size() * WARPS
-    )
+    first = nl.uniform_warp_index() * nl.cluster_size() + nl.cluster_rank()
+    return nl.span(first, count, nl.cluster_size() * WARPS)
 
 
 @nl.device_function
@@ -211,24 +210,19 @@ def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
 
     @nl.device_function
     def read_tile(row: ResidualRow, tile: i32, values: Pointer[f32]) -> None:
+        drafted, length = held_values(), row.length if nl.address_of(row.draft.data) else i32(0)
+        if is_float32 or row.draft.code == nl.FLOAT32_CODE:
+            read_float32(row.draft.data, length, tile, drafted)
+        else:
+            read_alike(row.draft.data, length, tile, drafted)
         read_target(row, tile, values)
-        (cut, row_max, inverse_sum), lane_sum = row.kept, f32(1)
+        cut, row_max, inverse_sum = row.kept
         if row.of_logits:
             keep_only(values, tile, cut, f32(nothing))
-            lane_sum = f32(0)
             for held in nl.unroll(HELD):
                 values[held] = weight(values[held], row_max, row.scale)
-                lane_sum += values[held]
-        if nl.address_of(row.draft.data) and lane_sum > f32(0):
-            drafted = held_values()
-            if is_float32 or row.draft.code == nl.FLOAT32_CODE:
-                read_float32(row.draft.data, row.length, tile, drafted)
-            else:
-                read_alike(row.draft.data, row.length, tile, drafted)
-            for held in nl.unroll(HELD):
-                values[held] = nl.fma(
-                    values[held], inverse_sum, -nl.at_least(drafted[held], f32(0))
-                )
+        for held in nl.unroll(HELD):
+            values[held] = nl.fma(values[held], inverse_sum, -nl.at_least(drafted[held], f32(0)))
 
     return read_tile
 

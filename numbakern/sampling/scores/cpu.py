@@ -12,7 +12,6 @@ from numbakern.runtime.host.cpu.context import CpuContext
 from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.adjustments import Adjustments
 from numbakern.sampling.cpu import launch_rows, make_steps
-from numbakern.sampling.rejection.cpu import make_kept_sums
 from numbakern.sampling.rows import GROUP, TILE, Batch, Logits, Row
 from numbakern.sampling.rows.cpu import (
     Indices,
@@ -27,19 +26,10 @@ from numbakern.sampling.rows.cpu import (
 )
 from numbakern.sampling.scores.entropy import Described, chance_and_surprise, describe
 from numbakern.sampling.scores.scorer import Scores, ScoringSteps, make_score_row
-from numbakern.sampling.scores.summary import REJECTED, read_summary
+from numbakern.sampling.scores.summary import read_summary
 from numbakern.sampling.settings import Draws, Filters, Tokens
 from numbakern.sampling.softcap import softcap_lanes
 from numbakern.sampling.weighting import LOGITS
-
-#: How many earlier rows of its chain a task looks at, to see if its own can still matter.
-_LOOKS_BACK = 16
-
-
-@nl.device_function
-def _go_on_alone(work: Work) -> None:
-    """A pool serves one reduction."""
-    work.parts[0] = 1
 
 
 def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
@@ -54,20 +44,7 @@ def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
                 counts += nl.select(nl.load(Values, source + at) >= lowest, nl.splat(Indices, 1), 0)
         return nl.reduce_add(counts)
 
-    exact_cut, fits = make_steps(LOGITS, dtype).exact_cut, make_kept_sums(LOGITS, dtype)[1]
-    from_leaders = nl.device_function(lambda value: value)
-    goes_on = nl.device_function(lambda work: work.goes_on[0] != 0)
-    return ScoringSteps(exact_cut, fits, count_kept, from_leaders, _go_on_alone, goes_on)
-
-
-@nl.device_function
-def _follows_a_rejection(adjustments: Adjustments, scores: Scores, output: i64) -> bool:
-    """Another task may be writing the summaries, which start as zeros. Either answer is safe."""
-    position = output % adjustments.positions if adjustments.positions else 0
-    for earlier in range(output - position, output - position + min(position, _LOOKS_BACK)):
-        if read_summary(scores.summaries, earlier).verdict == REJECTED:
-            return True
-    return False
+    return ScoringSteps(count_kept, nl.device_function(lambda value: value))
 
 
 @jit.variants(KERNEL_FLOATS)
@@ -92,8 +69,7 @@ def make_score_kernel(dtype: np.dtype) -> jit.CpuKernel:
         """
         work = new_work()
         output = join(work, sharing, task, False)
-        if not _follows_a_rejection(adjustments, scores, output):
-            score_row(batch, filters, draws, tokens, adjustments, scores, output, work)
+        score_row(batch, filters, draws, tokens, adjustments, scores, output, work)
 
     return score
 
@@ -119,22 +95,8 @@ def entropy_kernel(number: i64, logits: Logits, summaries: Pointer[i64], target:
     describe(target, number, summary, f32(entropy))
 
 
-def score(
-    context: CpuContext,
-    outputs: int,
-    batch: Any,
-    filters: Filters,
-    draws: Draws,
-    tokens: Tokens,
-    adjustments: Adjustments,
-    scores: Any,
-) -> None:
-    if adjustments.positions:
-        context.fill_bytes(scores.summaries, 0)
-    kernel = make_score_kernel(batch.values.dtype)
-    launch_rows(
-        context, kernel, outputs, 1, True, batch, filters, draws, tokens, adjustments, scores
-    )
+def score(context: CpuContext, outputs: int, batch: Any, *others: Any) -> None:
+    launch_rows(context, make_score_kernel(batch.values.dtype), outputs, 1, True, batch, *others)
 
 
 def find_entropy(context: CpuContext, logits: Logits, *others: Any) -> None:

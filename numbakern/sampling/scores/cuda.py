@@ -9,10 +9,9 @@ import numpy as np
 from numbakern.runtime import jit
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
-from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
+from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.adjustments import Adjustments
 from numbakern.sampling.cuda import ROOMY_BLOCKS, begin, launch_roomy_rows, make_steps, new_work
-from numbakern.sampling.radix_select.cuda import make_exact_cut
 from numbakern.sampling.reduce.cuda import count_from
 from numbakern.sampling.rows import Batch, Logits, Row, tiles_of
 from numbakern.sampling.rows.cuda import (
@@ -75,31 +74,11 @@ def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
             total = i32(total + counts[block])
         return total
 
-    weighed_cut = make_exact_cut(LOGITS, dtype, weighs=True)
-    # A chain takes as long as its slowest row, and a rejected one needs its cut in any case.
-    surely_fits = nl.device_function(lambda row, work, row_max, cut, budget: False)
-    end_pass = nl.device_function(lambda work: nl.sync_cluster())
-    goes_on = nl.device_function(lambda work: True)
-    return ScoringSteps(weighed_cut, surely_fits, count_kept, _from_leaders, end_pass, goes_on)
+    return ScoringSteps(count_kept, _from_leaders)
 
 
-@nl.device_function
-def _for_drafts(adjustments: Adjustments, scores: Scores) -> tuple[Adjustments, Scores]:
-    floats, integers = nl.cast(0, f32), nl.cast(0, i32)
-    no_tokens = nl.Integers(nl.cast(0, u8), i32(0), i32(0), 0)
-    listing = i32(0), floats, floats, integers, i32(0), integers, floats, no_tokens
-    return adjustments, Scores(*listing, scores.was_drawn, scores.summaries, scores.drafts)
-
-
-@nl.device_function
-def _without_drafts(adjustments: Adjustments, scores: Scores) -> tuple[Adjustments, Scores]:
-    return Adjustments(*adjustments[:-1], 0), scores
-
-
-@jit.variants(KERNEL_FLOATS, (False, True))
-def make_score_kernel(dtype: np.dtype, has_drafts: bool) -> jit.CudaKernel:
-    """Neither kernel has the other's steps, for which registers would run out."""
-    with_constants = _for_drafts if has_drafts else _without_drafts
+@jit.variants(KERNEL_FLOATS)
+def make_score_kernel(dtype: np.dtype) -> jit.CudaKernel:
     steps, block = make_steps(LOGITS, dtype), nl.thread_block(THREADS)
     score_row = make_score_row(dtype, steps, _make_scoring_steps(dtype), block)
 
@@ -119,7 +98,8 @@ def make_score_kernel(dtype: np.dtype, has_drafts: bool) -> jit.CudaKernel:
         work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
         if reads_arrays(filters, draws):
             nl.wait_for_inputs()
-        score_row(batch, filters, draws, tokens, *with_constants(adjustments, scores), output, work)
+        without_drafts = Adjustments(*adjustments[:-1], 0)  # which leaves out their code
+        score_row(batch, filters, draws, tokens, without_drafts, scores, output, work)
 
     return score
 
@@ -149,8 +129,7 @@ def entropy_kernel(logits: Logits, summaries: Pointer[i64], target: Described) -
 
 
 def score(context: Any, outputs: int, batch: Any, *others: Any) -> None:
-    *_, scores = others
-    kernel = make_score_kernel(batch.values.dtype, scores.drafts is not Scores().drafts)
+    kernel = make_score_kernel(batch.values.dtype)
     launch_roomy_rows(context, kernel, outputs, batch, batch, *others)
 
 

@@ -16,37 +16,30 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.adjustments import Adjustments, Place, make_read_adjusted, place_of
 from numbakern.sampling.epilogue import AS_LOG_PROBABILITY, Epilogue, epilogue_for, make_transform
-from numbakern.sampling.ordering import cut_above, cut_at, index_of, key_of
+from numbakern.sampling.ordering import cut_above, index_of, key_of
 from numbakern.sampling.reduce import BROADCAST, BUCKET_MAXIMA, SKIPPING, SUMS
 from numbakern.sampling.rows import Batch, Kept, Row, is_plain, make_read_token
 from numbakern.sampling.sampler import Reduced, make_sampler, needs_of
+from numbakern.sampling.scores.kept import make_find_kept, with_candidates_if_greedy
 from numbakern.sampling.scores.summary import (
-    ACCEPTED,
     NO_VERDICT,
-    REJECTED,
     Summary,
     write_summary,
-    write_verdict,
 )
 from numbakern.sampling.settings import (
     LOG2_E,
     NO_TOKEN,
-    VERIFYING,
     Draws,
     Filters,
     Request,
     Tokens,
     scale_of,
-    uniforms_for,
     write_token,
 )
-from numbakern.sampling.speculative import DraftProbabilities, accepts, draft_row
 from numbakern.sampling.steps import Steps
 from numbakern.sampling.weighting import LOGITS
 
 _NOTHING = LOGITS.nothing
-#: More than two sums of the same weights do, in proportion.
-_SUMS_DIFFER_BY = 2.0**-12
 
 
 class Scores(NamedTuple):
@@ -62,25 +55,15 @@ class Scores(NamedTuple):
     given: nl.Integers = nl.IN_ORDER  # tokens to score in place of a draw
     was_drawn: i32 = True  # whether the filters must keep the token, whatever rounding says
     summaries: Pointer[i64] = nl.ABSENT  # not if `is_raw`
-    drafts: DraftProbabilities = DraftProbabilities(nl.floats(None), 0)  # for the verdicts
 
 
 class ScoringSteps(NamedTuple):
     """What a device provides besides `Steps`. All the threads that share a row call them."""
 
-    #: `exact_cut`, for any budget.
-    weighed_cut: Callable[..., Any]
-    #: ``surely_fits(row, work, row_max, cut, budget)`` is true only if what `cut` keeps is under
-    #: the budget, or that is 0. It leaves `work` as it is.
-    surely_fits: Callable[..., Any]
     #: ``count_kept(row, work, cut)`` reads the whole row, and gives the tokens that `cut` keeps.
     count_kept: Callable[..., Any]
     #: ``from_leaders(value)`` gives everyone the int32 that the threads that lead pass.
     from_leaders: Callable[..., Any]
-    #: ``end_pass(work)`` comes between two reductions.
-    end_pass: Callable[..., Any]
-    #: ``goes_on(work)`` is false for a task that only helps with the first reduction.
-    goes_on: Callable[..., Any]
 
 
 @nl.device_function
@@ -95,13 +78,6 @@ def _scored_row(batch: Batch, filters: Filters, place: Place, row: Row, is_raw: 
 
 
 @nl.device_function
-def _with_candidates_if_greedy(request: Request) -> Request:
-    """The first candidate is the same token, and needs no sums at the row's temperature."""
-    row, k, top_p, min_p, joint, uniforms = request
-    return Request(row, i32(1) if row.scale == f32(math.inf) else k, top_p, min_p, joint, uniforms)
-
-
-@nl.device_function
 def _rank_among(keys: Pointer[i64], count: i32, key: i64) -> i32:
     """From 1, or 0 if it comes after them all."""
     low, high = i32(0), count
@@ -111,32 +87,17 @@ def _rank_among(keys: Pointer[i64], count: i32, key: i64) -> i32:
     return i32(low + 1 if low < count else 0)
 
 
-@nl.device_function
-def _draft_token(batch: Batch, adjustments: Adjustments, place: Place, output: i64) -> i32:
-    """The one that the row judges, or `NO_TOKEN`."""
-    if adjustments.positions == 0 or output + 1 == (place.settings + 1) * adjustments.positions:
-        return i32(NO_TOKEN)
-    token = nl.read_integer(adjustments.draft_ids, output - place.settings)
-    return i32(token if 0 <= token < batch.vocabulary else NO_TOKEN)
-
-
-@nl.device_function
-def _accepts_at(chance: f32, token: i32, scores: Scores, place: Place, output: i64) -> bool:
-    uniform = uniforms_for(place.draws, output, VERIFYING)[0]
-    return accepts(uniform, draft_row(scores.drafts, output - place.settings), token, chance)
-
-
 def make_score_row(
     dtype: np.dtype, steps: Steps, scoring: ScoringSteps, threads: nl.ThreadGroup
 ) -> Callable[..., Any]:
     """Make ``score_row(batch, filters, draws, tokens, adjustments, scores, output, work)``."""
-    reduce_row, sum_kept, total_weight = steps.reduce_row, steps.sum_kept, steps.total_weight
-    find_candidates, filter_candidates = steps.find_candidates, steps.filter_candidates
-    leads, sync, thread_rank, thread_count = steps.leads, steps.sync, threads.rank, threads.size
-    weighed_cut, surely_fits, count_kept, from_leaders, end_pass, goes_on = scoring
+    reduce_row, total_weight = steps.reduce_row, steps.total_weight
+    find_candidates, find_kept = steps.find_candidates, make_find_kept(steps)
+    leads, goes_on, end_pass = steps.leads, steps.goes_on, steps.end_pass
+    thread_rank, thread_count, (count_kept, from_leaders) = threads.rank, threads.size, scoring
     limits_for, _, choose = make_sampler(LOGITS, steps)
     read_adjusted, read_token = make_read_adjusted(LOGITS, dtype), make_read_token(LOGITS, dtype)
-    transform, weight, min_p_floor = make_transform(LOGITS), LOGITS.weight, LOGITS.min_p_floor
+    transform = make_transform(LOGITS)
 
     @nl.device_function
     def list_first(row: Row, keys: Pointer[i64], count: i32, n: i32, ids: Pointer[i32]) -> None:
@@ -182,72 +143,10 @@ def make_score_row(
         return reduced, count if is_shared else i32(0), softmax
 
     @nl.device_function
-    def find_kept(
-        request: Request, reduced: Reduced, softmax: Epilogue, highest_cut: i64, work: Any
-    ) -> Epilogue:
-        """The distribution that is drawn from. Only the threads that lead are sure to get it."""
-        row, top_p = request.row, request.top_p
-        needs, row_max, (cut, floor, whole, budget), keys, count = reduced
-        total = f32(0)
-        if not row_max > f32(_NOTHING):
-            cut = cut_above(f32(math.inf))
-        elif needs & BUCKET_MAXIMA:
-            cut, total = filter_candidates(row, keys, count, floor, top_p, whole)
-        elif needs == SUMS:
-            return Epilogue(cut, *softmax[1:])
-        else:
-            sync()
-            if top_p < f32(1):  # lighter tokens hold under half of what it drops
-                lightest = (f32(1) - top_p) * whole / f32(2 * row.length)
-                floor = nl.at_least(min_p_floor(lightest, row_max, row.scale), floor)
-            cut = max(cut, cut_at(floor))
-            if budget.wanted:
-                cut = weighed_cut(row, work, row_max, cut, budget)[0]
-            sum_kept(row, work, row_max, min(cut, highest_cut))
-            total = total_weight(row, work)
-        return epilogue_for(min(cut, highest_cut), AS_LOG_PROBABILITY, row_max, total)
-
-    @nl.device_function
     def log_prob_in(row: Row, softmax: Epilogue, token: i64) -> f32:
         value = read_token(row, i32(token))
         value = value if key_of(value, token) >= softmax.cut else f32(_NOTHING)
         return transform(value, softmax, row.scale)
-
-    @nl.device_function
-    def verdict_on(
-        row: Row, kept: Epilogue, token: i32, scores: Scores, place: Place, output: i64
-    ) -> i32:
-        if token == NO_TOKEN:
-            return i32(NO_VERDICT)
-        value, chance = read_token(row, token), f32(0)
-        if key_of(value, token) >= kept.cut:
-            chance = weight(value, kept.row_max, row.scale) * kept.inverse_sum
-        return i32(ACCEPTED if _accepts_at(chance, token, scores, place, output) else REJECTED)
-
-    @nl.device_function
-    def surely_accepts(
-        request: Request,
-        reduced: Reduced,
-        token: i32,
-        scores: Scores,
-        place: Place,
-        output: i64,
-        work: Any,
-    ) -> bool:
-        """Without finding the cut. Top-p passes its share by at most a kept token's weight."""
-        needs, row_max, (cut, floor, _, budget), _, _ = reduced
-        if token == NO_TOKEN or not needs & SKIPPING or not row_max > f32(_NOTHING):
-            return False
-        row, value = request.row, read_token(request.row, token)
-        key, own = key_of(value, token), weight(value, row_max, row.scale)
-        if not value >= floor or key < cut:
-            return False
-        most = total_weight(row, work)
-        if budget.multiplier:
-            most = nl.at_most(f32(budget.wanted) / budget.multiplier + own, most)
-        if not _accepts_at(own / (most * f32(1 + _SUMS_DIFFER_BY)), token, scores, place, output):
-            return False
-        return surely_fits(row, work, row_max, key + 1, budget)
 
     @nl.device_function
     def score_row(
@@ -262,7 +161,7 @@ def make_score_row(
     ) -> None:
         place = place_of(batch, draws, adjustments, output)
         request = read_adjusted(batch, filters, adjustments, place, output)
-        request = _with_candidates_if_greedy(request)
+        request = with_candidates_if_greedy(request)
         row, needs = request.row, needs_of(request)
         scored = _scored_row(batch, filters, place, row, scores.is_raw)
         is_shared = not scores.is_raw or (is_plain(row) and row.length == scored.length)
@@ -270,10 +169,6 @@ def make_score_row(
         is_shared &= (scores.n == 0) | (needs & SKIPPING == 0)
         reduced, count, softmax = reduce_both(request, scored, is_shared, scores, output, work)
         if not goes_on(work):
-            return
-        drafted = _draft_token(batch, adjustments, place, output)
-        if surely_accepts(request, reduced, drafted, scores, place, output, work):
-            write_verdict(scores.summaries, output, i32(ACCEPTED))
             return
 
         is_given = nl.address_of(scores.given.data) != 0
@@ -286,12 +181,10 @@ def make_score_row(
         if token != NO_TOKEN:
             key = key_of(read_token(scored, token), token)
 
-        kept, ends_chain = softmax, adjustments.positions != 0 and drafted == NO_TOKEN
-        if nl.address_of(scores.kept_log_probs) or (
-            nl.address_of(scores.summaries) and not ends_chain
-        ):
+        kept = softmax
+        if nl.address_of(scores.kept_log_probs) or nl.address_of(scores.summaries):
             highest_cut = key if scores.was_drawn else cut_above(f32(math.inf))
-            kept = find_kept(request, reduced, softmax, highest_cut, work)
+            kept = find_kept(request, reduced, highest_cut, work)
         rank = _rank_among(reduced.candidates, count, key) if token != NO_TOKEN else i32(0)
         is_candidate = is_shared & (needs & BUCKET_MAXIMA != 0) & ~is_given
         if nl.address_of(scores.ranks) and not is_candidate:
@@ -322,9 +215,8 @@ def make_score_row(
             found = f32(math.nan) if token == NO_TOKEN else log_prob_in(row, kept, token)
             scores.kept_log_probs[output] = found
         if nl.address_of(scores.summaries):
-            verdict = verdict_on(row, kept, drafted, scores, place, output)
             distribution = Kept(kept.cut, kept.row_max, kept.inverse_sum)
-            summary = Summary(distribution, row.scale, row.softcap, token, verdict)
+            summary = Summary(distribution, row.scale, row.softcap, token, i32(NO_VERDICT))
             write_summary(scores.summaries, output, summary)
 
     return score_row

@@ -1,4 +1,4 @@
-"""What `scores` leaves in memory about a row, for a kernel that then reads the row again."""
+"""What a kernel leaves in memory about a row, for one that then reads the row again."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,9 @@ from numbakern.sampling.rows import Kept
 
 #: Of int64.
 SUMMARY_WORDS = 4
-#: A row's verdict on its draft token. Zeroed memory has none.
-NO_VERDICT, ACCEPTED, REJECTED = range(3)
+#: A row's verdict on its draft token. Zeroed memory has none. A rejected token has still to be
+#: replaced.
+NO_VERDICT, ACCEPTED, REJECTED, REPLACED = range(4)
 #: Places among a summary's 32-bit halves, after its cut.
 _ROW_MAX, _INVERSE_SUM, _SCALE, _SOFTCAP, _TOKEN, _VERDICT = range(2, 2 * SUMMARY_WORDS)
 
@@ -18,7 +19,7 @@ class Summary(NamedTuple):
     kept: Kept
     scale: f32
     softcap: f32
-    token: i32  # a draw from `kept`
+    token: i32  # a draw from `kept`, or the replacement
     verdict: i32
 
 
@@ -29,12 +30,6 @@ def write_summary(summaries: Pointer[i64], number: i64, summary: Summary) -> Non
     words[0], floats[_ROW_MAX], floats[_INVERSE_SUM] = summary.kept
     floats[_SCALE], floats[_SOFTCAP] = summary.scale, summary.softcap
     integers[_TOKEN], integers[_VERDICT] = summary.token, summary.verdict
-
-
-@nl.device_function
-def write_verdict(summaries: Pointer[i64], number: i64, verdict: i32) -> None:
-    """Nothing else is read of an accepted row."""
-    nl.cast(summaries + number * SUMMARY_WORDS, i32)[_VERDICT] = verdict
 
 
 @nl.device_function

@@ -3,9 +3,8 @@
 The method is that of Leviathan et al., "Fast inference from transformers via speculative decoding",
 and Chen et al., "Accelerating large language model decoding with speculative sampling", both 2023.
 
-Targets that are probabilities are judged here. Logits first go through `scores`, which finds each
-row's distribution, judges its draft token and draws from it. A draft without probabilities needs
-only a draw from each row: it is accepted for as long as it equals them.
+Targets that are probabilities are judged here. Logits first go through `judge`. A draft without
+probabilities needs only a draw from each row: it is accepted for as long as it equals them.
 """
 
 from collections.abc import Callable
@@ -66,8 +65,9 @@ def draft_row(drafts: DraftProbabilities, number: i64) -> nl.Floats:
 
 
 @nl.device_function
-def accepts(uniform: f32, draft: nl.Floats, token: i64, target: f32) -> bool:
-    return uniform * nl.at_least(nl.read_float(draft, token), f32(0)) < target
+def chance_to_beat(uniform: f32, draft: nl.Floats, token: i64) -> f32:
+    """The token is accepted if its target probability is above this."""
+    return uniform * nl.at_least(nl.read_float(draft, token), f32(0))
 
 
 @nl.device_function
@@ -84,17 +84,21 @@ def _residual_row(
 def _read_verdicts(chains: Chains, number: i64) -> tuple[i64, i64, bool]:
     """As `judge`, from the summaries. The last target has no draft token, and so no verdict."""
     first, emitted = number * (chains.length + 1), 0
-    while read_summary(chains.summaries, first + emitted).verdict == ACCEPTED:
-        emitted += 1
+    for step in range(chains.length):  # to the end, so that no load waits for another
+        is_accepted = read_summary(chains.summaries, first + step).verdict == ACCEPTED
+        emitted += is_accepted & (emitted == step)
     return emitted, emitted, read_summary(chains.summaries, first + emitted).verdict == REJECTED
 
 
-def make_verify(dtype: np.dtype, steps: Steps) -> Callable[..., Any]:
-    """Make ``verify(chains, number, work, draws, verdicts, writes)``, from steps for `RESIDUALS`.
-
-    Of the threads that share a chain, one `writes`.
-    """
-    reduce_row, draw = steps.reduce_row, steps.draw
+def make_verify(dtype: np.dtype, steps: Steps, threads: nl.ThreadGroup) -> Callable[..., Any]:
+    """Make ``verify(chains, number, work, draws, verdicts)``, from steps for `RESIDUALS`."""
+    reduce_row, draw, end_pass = steps.reduce_row, steps.draw, steps.end_pass
+    leads, goes_on, thread_rank, thread_count = (
+        steps.leads,
+        steps.goes_on,
+        threads.rank,
+        threads.size,
+    )
     row_at, read_token = make_row_at(dtype), make_read_token(PROBABILITIES, dtype)
 
     @nl.device_function
@@ -108,16 +112,14 @@ def make_verify(dtype: np.dtype, steps: Steps) -> Callable[..., Any]:
                 break
             target = read_token(row_at(chains.targets, at + number, f32(1)), i32(token))
             uniform = uniforms_for(draws, number, VERIFYING + step + 1)[0]
-            if accepts(uniform, draft_row(chains.drafts, at), token, target):
+            if chance_to_beat(uniform, draft_row(chains.drafts, at), token) < target:
                 emitted, accepted = emitted + (not has_failed), accepted + 1
             else:
                 has_failed = True
         return emitted, accepted, has_failed
 
     @nl.device_function
-    def verify(
-        chains: Chains, number: i64, work: Any, draws: Draws, verdicts: Verdicts, writes: bool
-    ) -> None:
+    def verify(chains: Chains, number: i64, work: Any, draws: Draws, verdicts: Verdicts) -> None:
         first, of_logits = number * chains.length, nl.address_of(chains.summaries) != 0
         scale, softcap, kept = f32(1), f32(0), Kept(cut_above(f32(0)), f32(1), f32(1))
         token = i32(NO_TOKEN)
@@ -129,27 +131,32 @@ def make_verify(dtype: np.dtype, steps: Steps) -> Callable[..., Any]:
             emitted, accepted, subtracts = judge(chains, number, draws)
         target = row_at(chains.targets, first + number + emitted, f32(1))
         draft, no_draft = draft_row(chains.drafts, first + emitted), nl.cast(0, u8)
-        while subtracts or not of_logits:
+        needs_draw = subtracts or not of_logits
+        while needs_draw:
             subtracted = nl.Floats(draft.data if subtracts else no_draft, draft.code)
             row = _residual_row(target, scale, softcap, subtracted, of_logits, kept)
-            row_max = reduce_row(row, work, i32(SUMS | BROADCAST))
-            if row_max > f32(0):
+            row_max, token = reduce_row(row, work, i32(SUMS | BROADCAST)), i32(NO_TOKEN)
+            if row_max > f32(0) and leads():
                 uniforms = uniforms_for(draws, number, VERIFYING)
                 token = index_of(draw(row, work, row_max, cut_above(f32(0)), uniforms))
-            if row_max > f32(0) or not subtracts:
-                break
-            subtracts = False
-        if writes:
-            for step in range(chains.length + 1):
-                written = token if step == emitted else i32(NO_TOKEN)
-                if step < emitted:
-                    written = i32(nl.read_integer(chains.ids, first + step))
-                write_token(verdicts.tokens, first + number + step, written)
-            if of_logits:
-                verdicts.accepted[number] = accepted
-            else:
-                verdicts.accepted[number] += accepted
-                verdicts.emitted[number] += emitted
+            # If the draft leaves nothing, the target itself is drawn from.
+            needs_draw, subtracts = subtracts and goes_on(work) and not row_max > f32(0), False
+            if needs_draw:
+                end_pass(work)
+        if not (leads() and goes_on(work)):
+            return
+        for step in nl.span(thread_rank(), chains.length + 1, thread_count):
+            written = token if step == emitted else i32(NO_TOKEN)
+            if step < emitted:
+                written = i32(nl.read_integer(chains.ids, first + step))
+            write_token(verdicts.tokens, first + number + step, written)
+        if thread_rank() > 0:
+            return
+        if of_logits:
+            verdicts.accepted[number] = accepted
+        else:
+            verdicts.accepted[number] += accepted
+            verdicts.emitted[number] += emitted
 
     return verify
 
@@ -166,11 +173,10 @@ def accept_matches(
     drawn = nl.Integers(tokens.ids, tokens.wide, i32(1), 0)
     for number in nl.my_items(task, count):
         first, matches = number * (length + 1), 0
-        while matches < length:
-            token = nl.read_integer(drawn, first + matches)
-            if token == NO_TOKEN or token != nl.read_integer(ids, number * length + matches):
-                break
-            matches += 1
+        for step in range(length):  # to the end, so that no load waits for another
+            token = nl.read_integer(drawn, first + step)
+            is_match = (token != NO_TOKEN) & (token == nl.read_integer(ids, number * length + step))
+            matches += is_match & (matches == step)
         for step in range(matches + 1, length + 1):
             write_token(tokens, first + step, i32(NO_TOKEN))
         accepted[number] = matches

@@ -8,14 +8,15 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, INT32, INTEGERS
 from numbakern.runtime.host.buffer import Array
 from numbakern.runtime.host.checks import check_ndim, check_shape
-from numbakern.runtime.host.dispatch import context_of
+from numbakern.runtime.host.dispatch import Backends, context_of
 from numbakern.runtime.host.plans import planned
-from numbakern.sampling.arguments import BACKENDS, Arguments, is_joint
+from numbakern.sampling.arguments import Arguments, is_joint
 from numbakern.sampling.generators import draws_for
-from numbakern.sampling.scores.api import new_summaries, score
-from numbakern.sampling.scores.scorer import Scores
+from numbakern.sampling.scores.api import new_summaries
 from numbakern.sampling.speculative import Chains, DraftProbabilities, Verdicts, accept_matches
 from numbakern.sampling.weighting import LOGITS
+
+_BACKENDS = Backends("numbakern.sampling.speculative")
 
 
 def _probabilities(drafts: Arguments, targets: Arguments) -> DraftProbabilities:
@@ -84,12 +85,11 @@ def verify_drafts(
             arguments = count, chained, length, tokens, accepted.target
             context.launch_items(accept_matches, count, positions, *arguments)
         elif count:
-            summaries = new_summaries(given)
-            scores = Scores(summaries=summaries, drafts=drafts)
-            score(given, batch, filters, draws, tokens, scores, adjustments)
+            backend, summaries = _BACKENDS[context], new_summaries(given)
+            backend.judge(context, batch, filters, draws, adjustments, drafts, summaries)
             chains = Chains(drafts, batch, chained, length, summaries)
             verdicts = Verdicts(tokens, accepted.target, nl.ABSENT)
-            BACKENDS[context].verify(context, count, True, chains, draws, verdicts)
+            backend.verify(context, count, chains, draws, verdicts)
         return output.deliver(), accepted.deliver()
 
 
@@ -141,5 +141,5 @@ def chain_speculative_sampling(
         if count:
             chains = Chains(probabilities, given.batch(), nl.integers(ids), length, nl.ABSENT)
             verdicts = Verdicts(tokens, accepted.target, emitted.target)
-            BACKENDS[context].verify(context, count, False, chains, draws(), verdicts)
+            _BACKENDS[context].verify(context, count, chains, draws(), verdicts)
         return output.deliver(), accepted.deliver(), emitted.deliver()

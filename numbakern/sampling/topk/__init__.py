@@ -23,10 +23,12 @@ SORTING_BINS = 2048
 class TopKSteps(NamedTuple):
     """What a device provides.
 
-    It may merge buckets, as suits k. A bucket's key is that of its maximum at the last index of the
-    maximum's split.
+    A bucket's key is that of its maximum at the last index of the maximum's split.
     """
 
+    #: ``select_by_guess(row, work, low, k)`` may save the radix select. It gives 0, or a cut that
+    #: is `low` or that k buckets reach, for which it has done `select_buckets`.
+    select_by_guess: Callable[..., Any]
     #: ``lowest_max(row, work, k)`` among the buckets with weight, or any that k buckets reach.
     lowest_max: Callable[..., Any]
     #: Histograms, as `make_radix_select` takes them. Tokens come from the buckets that were
@@ -80,7 +82,8 @@ def make_find_candidates(weighting: Weighting, steps: TopKSteps) -> Callable[...
 
     It points to the keys of the first k tokens that the cut `low` keeps, and gives their count.
     """
-    lowest_max, histogram_buckets, histogram_tokens, locate, select_buckets, gather, sort = steps
+    select_by_guess, lowest_max, histogram_buckets, histogram_tokens, locate, *others = steps
+    select_buckets, gather, sort = others
     bound_by_buckets = make_radix_select(weighting, histogram_buckets, locate)
     bound_by_tokens = make_radix_select(weighting, histogram_tokens, locate)
 
@@ -89,10 +92,12 @@ def make_find_candidates(weighting: Weighting, steps: TopKSteps) -> Callable[...
         row: Row, work: Any, row_max: f32, low: i64, k: i32
     ) -> tuple[Pointer[i64], i32]:
         budget, slack = Budget(k, f32(0)), i32(_LEAST_SLACK + (k >> 2))
-        lowest = cut_at(lowest_max(row, work, k))
-        bound, buckets = bound_by_buckets(row, work, row_max, lowest, budget, slack)
-        bound = max(bound, low) if buckets >= k else low
-        select_buckets(row, work, bound)
+        bound = select_by_guess(row, work, low, k)
+        if not bound:
+            lowest = cut_at(lowest_max(row, work, k))
+            bound, buckets = bound_by_buckets(row, work, row_max, lowest, budget, slack)
+            bound = max(bound, low) if buckets >= k else low
+            select_buckets(row, work, bound)
         is_refined = False
         while True:
             count = gather(row, work, bound)

@@ -20,7 +20,7 @@ from numbakern.sampling.radix_select.cpu import (
     make_token_histogram,
 )
 from numbakern.sampling.reduce.cpu import sum_of
-from numbakern.sampling.rows import BUCKETS, GROUP, TILE, Row, split_last, tiles_of
+from numbakern.sampling.rows import BUCKETS, GROUP, TILE, Row, residual, split_last, tiles_of
 from numbakern.sampling.rows.cpu import Indices, Values, Work, make_tile_reader, reaches
 from numbakern.sampling.settings import NO_TOKEN
 from numbakern.sampling.steps import MAX_CANDIDATES, MAX_GATHERED
@@ -45,7 +45,6 @@ _found_groups, _found_hits = nl.local_array(i32, TILE // GROUP), nl.local_array(
 
 @nl.device_function
 def _histogram_buckets(row: Row, work: Work, row_max: f32, budget: Budget, window: Window) -> None:
-    """Buckets are never merged."""
     clear_bins(work)
     for split in nl.span(0, row.splits, 1):
         if reaches(row, work, split, window.low):
@@ -140,8 +139,16 @@ def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
         return i32(count)
 
     histogram_tokens = make_token_histogram(weighting, dtype)
+    never_guess = nl.device_function(lambda row, work, low, k: 0)
     steps = TopKSteps(
-        lowest_max, _histogram_buckets, histogram_tokens, locate, _select_no_buckets, gather, _sort
+        never_guess,
+        lowest_max,
+        _histogram_buckets,
+        histogram_tokens,
+        locate,
+        _select_no_buckets,
+        gather,
+        _sort,
     )
     return make_find_candidates(weighting, steps)
 
@@ -194,9 +201,15 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any, Any]:
         top_p: f32,
         whole: f32,
         uniforms: Uniforms,
+        draft: nl.Floats,
     ) -> i32:
         weights = _candidate_weights()
         kept, total = keep(row, keys, count, floor, top_p, whole, weights)
+        if nl.address_of(draft.data):
+            inverse_sum = f32(1) / f32(total)
+            for rank in nl.span(0, kept, 1):
+                weights[rank] = residual(weights[rank], inverse_sum, draft, index_of(keys[rank]))
+            total = sum_of(weights, kept)
         for rank in range(kept, kept + 3 & -4):
             weights[rank] = f32(0)
         before, first = 0.0, 0
@@ -207,7 +220,7 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any, Any]:
             before += four
         at = weights + first
         chosen = first + pick_of_four(at[0], at[1], at[2], at[3], uniforms[1])
-        return index_of(keys[chosen]) if kept else i32(NO_TOKEN)
+        return index_of(keys[chosen]) if total > 0 else i32(NO_TOKEN)
 
     @nl.device_function
     def candidates_cut(row: Row, work: Work, keys: Pointer[i64], count: i32) -> tuple[i64, f32]:

@@ -1,33 +1,29 @@
 """Top-k candidates on the GPU, which the leading block finds alone from the maxima it was sent.
 
-A bucket is one group of each of a split's tiles. Thread t has buckets ``4 t`` to ``4 t + 3`` of
-every 1,024, and for a small k merges them all into one. A thread reads half a group of a selected
-bucket at a time. Once they are sorted, thread t has candidates ``4 t`` to ``4 t + 3``.
+A thread reads half a group of a selected bucket at a time. Once they are sorted, thread t has
+candidates ``4 t`` to ``4 t + 3``.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, f32, i32, i64, u16, u32
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.draw import NEGLIGIBLE
 from numbakern.sampling.ordering import (
     FRACTION_BITS,
     Budget,
-    from_ordinal,
     index_of,
     lowest_kept,
-    to_ordinal,
     value_of,
 )
 from numbakern.sampling.philox import Uniforms
-from numbakern.sampling.radix_select import Window, bin_of, distance_in
+from numbakern.sampling.radix_select import Window
 from numbakern.sampling.radix_select.cuda import (
-    bins,
     clear_bins,
     locate_in_block,
     make_held_histogram,
@@ -38,19 +34,25 @@ from numbakern.sampling.rows import (
     GROUP,
     MASK_BITS,
     MASK_SHIFT,
-    MAX_SPLITS,
     TILE,
     Row,
-    split_last,
+    residual,
     split_start,
     storage,
 )
-from numbakern.sampling.rows.cuda import QUAD, THREADS, WARPS, Work, leads, shared_maxima
+from numbakern.sampling.rows.cuda import QUAD, THREADS, WARPS, Work, leads
 from numbakern.sampling.rows.patches import overlay, patches_from
 from numbakern.sampling.settings import NO_TOKEN
 from numbakern.sampling.softcap import softcap
 from numbakern.sampling.steps import MAX_GATHERED
 from numbakern.sampling.topk import TopKSteps, make_find_candidates, pick_of_four
+from numbakern.sampling.topk.cuda_buckets import (
+    histogram_buckets,
+    make_lowest_max,
+    select_buckets,
+    select_by_guess,
+    selected_buckets,
+)
 from numbakern.sampling.topk.cuda_sort import gathered_indices, make_sort
 from numbakern.sampling.weighting import Weighting
 
@@ -61,91 +63,6 @@ _gathered_count, _half_group_values = nl.shared_array(i32, 1), nl.local_array(f3
 _four_values = nl.local_array(f32, 4)
 _cut_and_sum = nl.shared_array(i64, 2)
 _block_max_again = nl.block_maximum()
-
-
-@nl.device_function
-def selected_buckets() -> Pointer[u16]:
-    """They take the place of the upper half of the maxima."""
-    return nl.cast(shared_maxima() + MAX_SPLITS * BUCKETS // 2, u16)
-
-
-@nl.device_function
-def _my_buckets(row: Row) -> Iterable[i32]:
-    return nl.span(nl.thread_index() * 4, row.splits * BUCKETS, THREADS * 4)
-
-
-@nl.device_function
-def _maxima_at(first: i32) -> tuple[f32, f32, f32, f32]:
-    a, b, c, d = nl.load_4_words(shared_maxima() + first)
-    return nl.bits_to_float(a), nl.bits_to_float(b), nl.bits_to_float(c), nl.bits_to_float(d)
-
-
-@nl.device_function
-def _merges_buckets(row: Row, k: i32) -> bool:
-    return i32(2 * k) <= min(i32(row.splits * (BUCKETS // 4)), i32(THREADS))
-
-
-def make_lowest_max(nothing: float) -> Callable[..., Any]:
-    @nl.device_function
-    def lowest_max(row: Row, work: Work, k: i32) -> f32:
-        lowest = f32(math.inf)
-        if _merges_buckets(row, k):
-            highest, best = f32(nothing), i32(0)
-            for first in _my_buckets(row):
-                a, b, c, d = _maxima_at(first)
-                maximum = nl.at_least(nl.at_least(a, b), nl.at_least(c, d))
-                highest, best = nl.at_least(highest, maximum), first if maximum > highest else best
-            work.merged_bucket[0] = to_ordinal(highest)
-            work.merged_bucket[1] = split_last(row, i32(best >> BUCKET_BITS))
-            lowest = highest if highest > f32(nothing) else lowest
-        else:
-            for first in _my_buckets(row):
-                maxima = _maxima_at(first)
-                for i in nl.unroll(4):
-                    lowest = nl.at_most(
-                        lowest, maxima[i] if maxima[i] > f32(nothing) else f32(math.inf)
-                    )
-        return from_ordinal(i32(-nl.block_max(-to_ordinal(lowest), WARPS)))
-
-    return lowest_max
-
-
-@nl.device_function
-def _count(window: Window, ordinal: i32, index: i32) -> None:
-    distance = distance_in(window, ordinal, index)
-    nl.add_in_shared_if(
-        nl.shared_address(bins() + bin_of(window, distance)), 1, distance <= window.width
-    )
-
-
-@nl.device_function
-def histogram_buckets(row: Row, work: Work, row_max: f32, budget: Budget, window: Window) -> None:
-    clear_bins()
-    if _merges_buckets(row, budget.wanted):
-        _count(window, work.merged_bucket[0], work.merged_bucket[1])
-        return
-    for first in _my_buckets(row):
-        maxima, last = _maxima_at(first), split_last(row, i32(first >> BUCKET_BITS))
-        for i in nl.unroll(4):
-            _count(window, to_ordinal(maxima[i]), last)
-
-
-@nl.device_function
-def select_buckets(row: Row, work: Work, cut: i64) -> None:
-    chosen = u32(0)
-    for first in _my_buckets(row):
-        maxima = _maxima_at(first)
-        lowest = lowest_kept(cut, split_start(row, i32(first >> BUCKET_BITS)))
-        four = u32(0)
-        for i in nl.unroll(4):
-            four = u32(four | (maxima[i] >= lowest) << i)
-        # Four bits for each 1,024 buckets.
-        chosen = u32(chosen | four << u32(first >> 8 & 28))
-    running, work.selected[0] = nl.block_prefix_count(nl.popcount(chosen), WARPS)
-    while chosen:
-        bit, chosen = i32(nl.trailing_zeros(chosen)), u32(chosen & chosen - 1)
-        running = i32(running - 1)
-        selected_buckets()[running] = ((bit >> 2) * THREADS + nl.thread_index()) * 4 + (bit & 3)
 
 
 @nl.device_function
@@ -242,15 +159,15 @@ def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
         nl.sync_block()
         return count[0]
 
-    lowest_max, sort = make_lowest_max(nothing), make_sort(weighting, dtype)
     steps = TopKSteps(
-        lowest_max,
+        select_by_guess,
+        make_lowest_max(nothing),
         histogram_buckets,
         histogram_tokens,
         locate_in_block,
         select_buckets,
         gather,
-        sort,
+        make_sort(weighting, dtype),
     )
     return make_find_candidates(weighting, steps)
 
@@ -317,15 +234,23 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any, Any]:
         top_p: f32,
         whole: f32,
         uniforms: Uniforms,
+        draft: nl.Floats,
     ) -> i32:
         weights = _four_values()
         before, kept, total = keep_mine(row, keys, count, floor, top_p, whole, weights)
+        if nl.address_of(draft.data):
+            for i in nl.unroll(4):  # the first token stands in for those with no weight
+                index = index_of(keys[nl.thread_index() * 4 + i]) if weights[i] else i32(0)
+                weights[i] = residual(weights[i], f32(1) / total, draft, index)
+            kept = weights[0] + weights[1] + weights[2] + weights[3]
+            running, total = nl.block_prefix_sum(kept, WARPS)
+            before = running - kept
         rank = nl.thread_index() * 4 + pick_of_four(
             weights[0], weights[1], weights[2], weights[3], uniforms[1]
         )
         is_reached = (kept > f32(NEGLIGIBLE) * total) & (before <= uniforms[0] * total)
         rank = nl.block_max(rank if is_reached else 0, WARPS)
-        return index_of(keys[rank]) if count else i32(NO_TOKEN)
+        return index_of(keys[rank]) if total > f32(0) else i32(NO_TOKEN)
 
     @nl.device_function
     def candidates_cut(row: Row, work: Work, keys: Pointer[i64], count: i32) -> tuple[i64, f32]:

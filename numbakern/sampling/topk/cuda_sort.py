@@ -20,9 +20,9 @@ from numbakern.sampling.weighting import Weighting
 
 #: A list this short is ranked without bins.
 _FEW = 32
-_HELD_KEYS, _HELD_BINS = nl.ceil_div(MAX_GATHERED, THREADS), SORTING_BINS // THREADS
-_held_keys, _held_bins = nl.local_array(i64, _HELD_KEYS), nl.local_array(u32, _HELD_BINS)
-_held_integers = nl.local_array(i32, _HELD_KEYS)
+#: The most keys that a thread has. It has as many of the `SORTING_BINS`.
+_HELD_KEYS = nl.ceil_div(MAX_GATHERED, THREADS)
+_held_keys, _held_integers = nl.local_array(i64, _HELD_KEYS), nl.local_array(i32, _HELD_KEYS)
 
 
 @nl.device_function
@@ -46,25 +46,14 @@ def _candidates() -> Pointer[i64]:
 
 
 @nl.device_function
-def _clear_bins() -> None:
-    zeros = u32(0), u32(0), u32(0), u32(0)
-    for four in nl.unroll(_HELD_BINS // 4):
-        nl.store_4_words(_bins() + (four * THREADS + nl.thread_index()) * 4, zeros)
-
-
-@nl.device_function
-def _scan_bins() -> None:
-    """Replace each count with the sum of those before it."""
-    mine, counts, total = _bins() + nl.thread_index() * _HELD_BINS, _held_bins(), u32(0)
-    for four in nl.unroll(_HELD_BINS // 4):
-        words = nl.load_4_words(mine + 4 * four)
-        for i in nl.unroll(4):
-            counts[4 * four + i], total = total, u32(total + words[i])
-    before = u32(nl.block_prefix_count(total, WARPS)[0] - total)
-    for four in nl.unroll(_HELD_BINS // 4):
-        at = counts + 4 * four
-        a, b = u32(before + at[0]), u32(before + at[1])
-        nl.store_4_words(mine + 4 * four, (a, b, u32(before + at[2]), u32(before + at[3])))
+def _scan_bins(each: i64) -> None:
+    """Replace each count with the sum of those before it. A thread has `each` of them."""
+    mine, counts, total = _bins() + i32(nl.thread_index() * each), _held_integers(), i32(0)
+    for held in nl.unroll(each):
+        counts[held], total = total, i32(total + mine[held])
+    before = i32(nl.block_prefix_count(total, WARPS)[0] - total)
+    for held in nl.unroll(each):
+        mine[held] = before + counts[held]
 
 
 @nl.device_function
@@ -103,42 +92,48 @@ def make_sort(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
             _rank(key, i32(0), count)
 
     @nl.device_function
-    def put_in_bins(row: Row, count: i32, sorting: Sorting) -> None:
-        bits, indices = _held_integers(), _held_integers()
+    def sort_by_bins(row: Row, count: i32, sorting: Sorting, each: i64) -> None:
+        """A thread has up to `each` keys, and as many bins, which are merged to suit."""
+        bits, indices, merged = _held_integers(), _held_integers(), u32(_HELD_KEYS // each)
         keys, places_in_bins = _held_keys(), _held_integers()
-        for held in nl.unroll(_HELD_KEYS):  # nothing waits for a load until all have been issued
+        for held in nl.unroll(each):  # nothing waits for a load until all have been issued
             at = i32(held * THREADS + nl.thread_index())
             bits[held], indices[held] = load_token(row, at, count)
             keys[held] = places_in_bins[held] = 0  # unset, they would hold registers from the start
-        _clear_bins()
+        for held in nl.unroll(each):
+            _bins()[held * THREADS + nl.thread_index()] = 0
         nl.sync_block()
-        for held in nl.unroll(_HELD_KEYS):
-            if held * THREADS + nl.thread_index() >= count:
+        for held in nl.unroll(each):
+            if i32(held * THREADS + nl.thread_index()) >= count:
                 break
             keys[held] = key_from(row, bits[held], indices[held])
-            places_in_bins[held] = nl.atomic_add(_bins() + sorting_bin(sorting, keys[held]), 1)
+            number = u32(sorting_bin(sorting, keys[held])) // merged
+            places_in_bins[held] = nl.atomic_add(_bins() + number, 1)
         nl.sync_block()
-        _scan_bins()
+        _scan_bins(each)
         if nl.thread_index() < 4:
             _keys()[count + nl.thread_index()] = -1
         nl.sync_block()
-        for held in nl.unroll(_HELD_KEYS):
-            if held * THREADS + nl.thread_index() >= count:
+        for held in nl.unroll(each):
+            if i32(held * THREADS + nl.thread_index()) >= count:
                 break
-            start = _bins()[sorting_bin(sorting, keys[held])]
+            start = _bins()[u32(sorting_bin(sorting, keys[held])) // merged]
             _keys()[i32(start + places_in_bins[held])] = keys[held]
         nl.sync_block()
+        for at in nl.span(nl.thread_index(), count, THREADS):
+            key = _keys()[at]
+            number = u32(u32(sorting_bin(sorting, key)) // merged)
+            end = _bins()[number + 1] if number < u32(each * THREADS - 1) else count
+            _rank(key, _bins()[number], end)
 
     @nl.device_function
     def sort(row: Row, work: Work, count: i32, sorting: Sorting) -> Pointer[i64]:
         if count <= _FEW:
             sort_few(row, count)
+        elif count <= THREADS:
+            sort_by_bins(row, count, sorting, 1)
         else:
-            put_in_bins(row, count, sorting)
-            for at in nl.span(nl.thread_index(), count, THREADS):
-                number = sorting_bin(sorting, _keys()[at])
-                end = _bins()[number + 1] if number < SORTING_BINS - 1 else count
-                _rank(_keys()[at], _bins()[number], end)
+            sort_by_bins(row, count, sorting, _HELD_KEYS)
         nl.sync_block()
         return _candidates()
 
