@@ -22,10 +22,10 @@ from numbakern.sampling.epilogue.cuda import make_write_row
 from numbakern.sampling.inverse_cdf import GivenUniforms, make_inverse_cdf, search_sums
 from numbakern.sampling.nan_scan import SCAN_CHUNK, make_nan_scan
 from numbakern.sampling.radix_select.cuda import make_exact_cut
-from numbakern.sampling.reduce.cuda import clear_spare_splits, make_reduce_row, total_weight
+from numbakern.sampling.reduce.cuda import clear_spare_splits, make_reduce_row, make_split_sums
 from numbakern.sampling.rejection.cuda import make_rejection
 from numbakern.sampling.rows import TILE, Batch, Logits
-from numbakern.sampling.rows.cuda import HELD_SPLITS, THREADS, WARPS, Work, leads
+from numbakern.sampling.rows.cuda import THREADS, WARPS, Work, leads
 from numbakern.sampling.runs import Runs, make_sample_run, make_sort_outputs, runs_of
 from numbakern.sampling.sampler import make_sampler
 from numbakern.sampling.settings import (
@@ -42,9 +42,9 @@ from numbakern.sampling.topk.cuda import make_candidate_steps, make_top_k
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, WEIGHTINGS, Weighting
 
 #: A fourth block would leave too few registers.
-_row_kernel = jit.cuda_kernel(THREADS, blocks=3)
+_row_kernel = jit.cuda_kernel(THREADS, blocks=3, is_whole_program=True)
 _BLOCK = nl.thread_block(THREADS)
-new_work = nl.local_struct(Work, split_sums=HELD_SPLITS)
+new_work = nl.local_struct(Work)
 _scan_for_nan, _sort_outputs = make_nan_scan(_BLOCK), make_sort_outputs(_BLOCK)
 #: What a warp reads of a row when rows are many. On an H100 it was fastest, except that several
 #: waves of 16-bit rows do better with twice as much. Prefetching to L2 only slowed them.
@@ -52,13 +52,18 @@ _WARP_BYTES = 8192
 _MAX_BLOCKS = 2**31 - 1
 #: The blocks that share an SM in the kernels that need more registers.
 ROOMY_BLOCKS = 2
+import os
+
+roomy_kernel = jit.cuda_kernel(
+    THREADS, 3 if "3" in os.environ.get("X", "") else ROOMY_BLOCKS, is_whole_program=True
+)
 #: What such a block takes to begin and end, in turns of its warps.
 _ROOMY_OVERHEAD = 4
 
 
 @nl.device_function
 def _restart(work: Work) -> None:
-    work.reductions[0] = 0
+    work.reductions[0] = work.sums_copy[0] = 0
 
 
 @functools.cache
@@ -69,7 +74,7 @@ def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
     return Steps(
         reduce_row=make_reduce_row(weighting, dtype),
         sum_kept=sum_kept,
-        total_weight=total_weight,
+        total_weight=make_split_sums(weighting)[1],
         draw=draw,
         seek=seek,
         attempt=attempt,
@@ -93,7 +98,7 @@ def make_steps(weighting: Weighting, dtype: np.dtype) -> Steps:
 def begin(work: Work, splits: i32) -> Work:
     clear_spare_splits(splits)
     nl.init_cluster_exchange()
-    work.reductions[0] = 0
+    work.reductions[0] = work.sums_copy[0] = 0
     return work
 
 
@@ -127,7 +132,7 @@ def make_adjusted_kernel(dtype: np.dtype) -> jit.CudaKernel:
     read_adjusted = make_read_adjusted(LOGITS, dtype)
     _, prepare, choose = make_sampler(LOGITS, make_steps(LOGITS, dtype))
 
-    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
+    @roomy_kernel
     def sample_adjusted(
         batch: Batch, filters: Filters, draws: Draws, tokens: Tokens, adjustments: Adjustments
     ) -> None:
@@ -148,7 +153,7 @@ def make_adjusted_kernel(dtype: np.dtype) -> jit.CudaKernel:
 def make_runs_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     sample_run = make_sample_run(weighting, dtype, make_steps(weighting, dtype))
 
-    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
+    @roomy_kernel
     def sample_runs(
         batch: Batch,
         filters: Filters,

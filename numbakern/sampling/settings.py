@@ -73,7 +73,7 @@ def scale_of(temperature: f32) -> f32:
     """log2(e) / temperature. Infinite for a greedy row, where only the maximum has weight."""
     if not temperature >= f32(_GREEDY_BELOW):
         return f32(math.inf)
-    return nl.at_least(f32(LOG2_E) / temperature, f32(_LEAST_SCALE))
+    return nl.warp_uniform(nl.at_least(f32(LOG2_E) / temperature, f32(_LEAST_SCALE)))
 
 
 @nl.device_function

@@ -10,6 +10,7 @@ from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.draw import NEGLIGIBLE
 from numbakern.sampling.ordering import key_of
 from numbakern.sampling.philox import Uniforms
+from numbakern.sampling.reduce.cuda import held_splits, make_split_sums
 from numbakern.sampling.rows import GROUP, MAX_TILES, TILE, Row, make_read_token
 from numbakern.sampling.rows.cuda import (
     HELD,
@@ -59,6 +60,7 @@ def _make_pick(is_random: bool) -> Callable[..., Any]:
 def make_descend(weighting: Weighting, dtype: np.dtype, is_random: bool) -> Callable[..., Any]:
     """Make ``descend(row, work, row_max, cut, uniforms, target)``, which gives a token's key."""
     read_tile, read_token = make_tile_reader(weighting, dtype), make_read_token(weighting, dtype)
+    read_sums = make_split_sums(weighting)[0]
     nothing, weight, pick = weighting.nothing, weighting.weight, _make_pick(is_random)
 
     @nl.device_function
@@ -75,7 +77,9 @@ def make_descend(weighting: Weighting, dtype: np.dtype, is_random: bool) -> Call
     def descend(
         row: Row, work: Work, row_max: f32, cut: i64, uniforms: Uniforms, target: f32
     ) -> i64:
-        split, target = pick(work.split_sums, HELD_SPLITS, uniforms[0], target)
+        split_sums = held_splits()
+        read_sums(row, work, split_sums)
+        split, target = pick(split_sums, HELD_SPLITS, uniforms[0], target)
         my_weight, tile_sums = _one_weight(), _tile_sums()
         tile_sums[0] = tile_sums[1] = f32(0)
         number, is_chosen = i32(0), row.tiles == 1

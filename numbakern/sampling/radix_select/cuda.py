@@ -21,6 +21,7 @@ from numbakern.sampling.rows.cuda import (
     HELD,
     WARPS,
     Work,
+    fill,
     held_offset,
     held_values,
     lane_max_in,
@@ -119,20 +120,25 @@ def make_exact_cut(weighting: Weighting, dtype: np.dtype, weighs: bool) -> Calla
     )
 
     @nl.device_function
-    def histogram_tile(row: Row, row_max: f32, budget: Budget, window: Window, tile: i32) -> bool:
+    def histogram_tile(
+        row: Row, row_max: f32, budget: Budget, window: Window, tile: i32, reads: bool
+    ) -> bool:
         """A register cannot be picked by a bit's number, so a few hits are read again."""
         values, one, hits = held_values(), _one_value(), u32(0)
         lowest, highest = value_of(window.low), from_ordinal(window.top)
-        read_tile(row, tile, values)
+        if reads:
+            read_tile(row, tile, values)
+        else:
+            fill(values, f32(nothing))
         for held in nl.unroll(HELD):
             if (values[held] >= lowest) & (values[held] <= highest):
                 hits = u32(hits | 1 << held)
-        if nl.popcount(hits) > _FEW_HITS or lowest <= f32(nothing):
-            return histogram_held(row, row_max, budget, window, values, lane_start(tile))
+        if nl.ballot(nl.popcount(hits) > _FEW_HITS) or lowest <= f32(nothing):
+            return reads and histogram_held(row, row_max, budget, window, values, lane_start(tile))
         is_live = hits != 0
-        while hits:
+        while nl.ballot(hits):
             index = i32(lane_start(tile) + held_offset(i32(nl.trailing_zeros(hits))))
-            one[0], hits = read_token(row, index), u32(hits & hits - 1)
+            one[0], hits = read_token(row, index) if hits else f32(nothing), u32(hits & hits - 1)
             histogram_one(row, row_max, budget, window, one, index)
         return is_live
 
@@ -142,10 +148,11 @@ def make_exact_cut(weighting: Weighting, dtype: np.dtype, weighs: bool) -> Calla
         live = u32(0)
         for turn, split in enumerate(my_share(row.splits)):
             for tile in tiles_of(row, split):
-                reaches = lane_max_in(turn)[0] >= lowest_kept(window.low, tile * TILE)
-                reaches &= work.live_turns[0] >> turn & 1 != 0
-                if reaches and histogram_tile(row, row_max, budget, window, tile):
-                    live = u32(live | 1 << turn)
+                reads = lane_max_in(turn)[0] >= lowest_kept(window.low, tile * TILE)
+                reads &= work.live_turns[0] >> turn & 1 != 0
+                if nl.ballot(reads):
+                    is_live = histogram_tile(row, row_max, budget, window, tile, reads)
+                    live = u32(live | is_live << turn)
         work.live_turns[0] = live
 
     radix_select = make_radix_select(weighting, histogram, _locate_in_cluster)

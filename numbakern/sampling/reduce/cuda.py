@@ -35,9 +35,9 @@ from numbakern.sampling.rows.cuda import (
 )
 from numbakern.sampling.weighting import LOGITS, Weighting, probability_factor
 
-#: A sum and a maximum for each split, twice: a quick block may send before a slow one has read.
+#: A sum and a maximum for each split, twice: one copy is read while the other is received.
 _pairs = nl.shared_array(f32, 2 * 2 * MAX_SPLITS)
-held_split_maxima = nl.local_array(f32, HELD_SPLITS)
+held_splits = nl.local_array(f32, HELD_SPLITS)
 
 
 def _make_add(term: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,18 +106,18 @@ def make_sum_weights(weighting: Weighting, is_cut: bool = False) -> Callable[...
 
 
 @nl.device_function
-def _pair_of(reduction: i32, split: i32) -> Pointer[f32]:
+def _pair_of(copy: i32, split: i32) -> Pointer[f32]:
     """Laid out so that the lanes read their splits two at a time from different banks."""
     slot = (split & 6) * nl.WARP + (split >> 3) * 2 + (split & 1)
-    return _pairs() + i32(((reduction & 1) * MAX_SPLITS + slot) * 2)
+    return _pairs() + i32((copy * MAX_SPLITS + slot) * 2)
 
 
 @nl.device_function
 def clear_spare_splits(splits: i32) -> None:
     """Once, by a whole block, so that readers need not tell which splits the row has."""
     if nl.thread_index() >= splits:
-        for reduction in nl.unroll(2):
-            pair = _pair_of(i32(reduction), nl.thread_index())
+        for copy in nl.unroll(2):
+            pair = _pair_of(i32(copy), nl.thread_index())
             pair[0], pair[1] = f32(0), f32(-math.inf)
     nl.sync_block()
 
@@ -133,28 +133,53 @@ def send_split(work: Work, split: i32, split_sum: f32, maximum: f32, to_all: boo
     words = nl.float_bits(split_sum), nl.float_bits(maximum)
     if nl.lane_index() < nl.cluster_size() if to_all else nl.lane_index() == leader():
         nl.cluster_send_2_words(
-            round_of(work), nl.lane_index(), _pair_of(work.reductions[0], split), words
+            round_of(work), nl.lane_index(), _pair_of(i32(work.sums_copy[0] ^ 1), split), words
         )
 
 
 @nl.device_function
-def read_splits(work: Work, split_maxima: Pointer[f32]) -> None:
-    """Take the sums that were received into `work`, and end the reduction."""
-    first = _pair_of(work.reductions[0], i32(0)) + nl.lane_index() * 4
-    for two in nl.unroll(HELD_SPLITS // 2):
-        words = nl.load_4_words(first + two * nl.WARP * 4)
-        for i in nl.unroll(2):
-            work.split_sums[2 * two + i] = nl.bits_to_float(words[2 * i])
-            split_maxima[2 * two + i] = nl.bits_to_float(words[2 * i + 1])
+def take_sums(work: Work) -> None:
+    """End a reduction, whose sums then hold."""
     work.reductions[0] += 1
+    work.sums_copy[0] ^= 1
 
 
 @nl.device_function
-def total_weight(row: Row, work: Work) -> f32:
-    split_sum = f32(0)
-    for held in nl.unroll(HELD_SPLITS):
-        split_sum += work.split_sums[held]
-    return nl.warp_sum(split_sum)
+def _read_splits(work: Work, sums: Pointer[f32], maxima: Pointer[f32]) -> None:
+    """Lane l gets splits 8 l and up."""
+    first = _pair_of(work.sums_copy[0], i32(0)) + nl.lane_index() * 4
+    for two in nl.unroll(HELD_SPLITS // 2):
+        words = nl.load_4_words(first + two * nl.WARP * 4)
+        for i in nl.unroll(2):
+            sums[2 * two + i] = nl.bits_to_float(words[2 * i])
+            maxima[2 * two + i] = nl.bits_to_float(words[2 * i + 1])
+
+
+@functools.cache
+def make_split_sums(weighting: Weighting) -> tuple[Any, Any]:
+    """Make ``read_sums(row, work, sums)``, under the row's maximum, and `total_weight`.
+
+    They are read anew each time, since registers that held them would be spilled.
+    """
+    rescale = weighting.rescale
+
+    @nl.device_function
+    def read_sums(row: Row, work: Work, sums: Pointer[f32]) -> None:
+        maxima = held_splits()
+        _read_splits(work, sums, maxima)
+        for held in nl.unroll(HELD_SPLITS):
+            factor = rescale(maxima[held], work.row_max[0], row.scale)
+            sums[held] = nl.multiply_unfused(sums[held], factor)
+
+    @nl.device_function
+    def total_weight(row: Row, work: Work) -> f32:
+        sums, total = held_splits(), f32(0)
+        read_sums(row, work, sums)
+        for held in nl.unroll(HELD_SPLITS):
+            total += sums[held]
+        return nl.warp_uniform(nl.warp_sum(total))
+
+    return read_sums, total_weight
 
 
 @nl.device_function
@@ -206,13 +231,10 @@ def make_reduce_row(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]
         nl.cluster_receive(round_of(work), i32(row.splits * (2 + BUCKETS if has_buckets else 2)))
         if needs == SUMS and nl.uniform_warp_index() > 0:  # one warp is enough for one draw
             return f32(nothing)
-        split_maxima = held_split_maxima()
-        read_splits(work, split_maxima)
-        maximum = from_ordinal(nl.warp_max(to_ordinal(largest_quad(split_maxima))))
-        if needs & SUMS:
-            for held in nl.unroll(HELD_SPLITS):
-                factor = rescale(split_maxima[held], maximum, row.scale)
-                work.split_sums[held] = nl.multiply_unfused(work.split_sums[held], factor)
-        return maximum
+        maxima = held_splits()
+        take_sums(work)
+        _read_splits(work, held_splits(), maxima)
+        work.row_max[0] = from_ordinal(nl.warp_max(to_ordinal(largest_quad(maxima))))
+        return work.row_max[0]
 
     return reduce_row

@@ -15,11 +15,10 @@ from numbakern.sampling.ordering import Budget, cut_at, index_of, lowest_kept, v
 from numbakern.sampling.radix_select import dithered
 from numbakern.sampling.reduce.cuda import (
     count_from,
-    held_split_maxima,
     make_sum_weights,
-    read_splits,
     round_of,
     send_split,
+    take_sums,
 )
 from numbakern.sampling.rejection import MAX_PROPOSALS
 from numbakern.sampling.rows import TILE, TILE_BITS, Row, tiles_of
@@ -43,8 +42,8 @@ _block_totals = nl.shared_array(i32, 2 * LARGEST_CLUSTER * nl.WARP)
 
 
 @nl.device_function
-def _exchange(row: Row, work: Work, contenders: u32, total: i32) -> i32:
-    """Add up each contender's total over the cluster, and wait for the splits' sums."""
+def _exchange(work: Work, contenders: u32, total: i32, splits: i32) -> i32:
+    """Add up each contender's total over the cluster, and wait for that many splits' sums."""
     _warp_totals()[nl.thread_index()] = total
     nl.sync_block()
     inbox = _block_totals() + i32(
@@ -59,7 +58,7 @@ def _exchange(row: Row, work: Work, contenders: u32, total: i32) -> i32:
                 round_of(work), block, inbox + nl.cluster_rank() * nl.WARP, (total,)
             )
     nl.cluster_receive(
-        round_of(work), i32(2 * row.splits + nl.popcount(contenders) * nl.cluster_size())
+        round_of(work), i32(2 * splits + nl.popcount(contenders) * nl.cluster_size())
     )
     total = i32(0)
     for block in nl.unroll(LARGEST_CLUSTER):
@@ -69,7 +68,7 @@ def _exchange(row: Row, work: Work, contenders: u32, total: i32) -> i32:
 
 @nl.device_function
 def _take_sums(work: Work) -> None:
-    read_splits(work, held_split_maxima())
+    take_sums(work)
     nl.sync_block()  # before the next reduction writes the warps' totals
 
 
@@ -82,9 +81,9 @@ def make_rejection(
 
     @nl.device_function
     def judge(
-        row: Row, work: Work, row_max: f32, cuts: i64, contenders: u32, multiplier: f32
+        row: Row, work: Work, row_max: f32, cuts: i64, contenders: u32, multiplier: f32, sums: bool
     ) -> i32:
-        """Each contender's lane has a cut and gets what it keeps. Splits sum by the last."""
+        """Each contender's lane has a cut and gets what it keeps. The splits' `sums` are by the last."""
         values, total = held_values(), i32(0)
         for turn, split in enumerate(my_share(row.splits)):
             split_sum, lane_max = f32(0), lane_max_in(turn)[0]
@@ -114,19 +113,20 @@ def make_rejection(
                     )
                     total = i32(total + amount * (nl.lane_index() == contender))
                     split_sum += f32(0) if left else kept
-            send_split(work, split, nl.warp_sum(split_sum), row_max, True)
-        return _exchange(row, work, contenders, total)
+            if sums:
+                send_split(work, split, nl.warp_sum(split_sum), row_max, True)
+        return _exchange(work, contenders, total, row.splits if sums else i32(0))
 
     @nl.device_function
     def sum_kept(row: Row, work: Work, row_max: f32, cut: i64) -> None:
-        judge(row, work, row_max, cut, u32(1), f32(1))
+        judge(row, work, row_max, cut, u32(1), f32(1), True)
         _take_sums(work)
 
     @nl.device_function
     def fits(row: Row, work: Work, row_max: f32, cut: i64, budget: Budget) -> bool:
         if budget.wanted == 0:
             return True
-        total = judge(row, work, row_max, cut, u32(1), budget.multiplier)
+        total = judge(row, work, row_max, cut, u32(1), budget.multiplier, False)
         work.reductions[0] += 1
         nl.sync_block()  # as in `_take_sums`
         return nl.shuffle(total, 0) < budget.wanted
@@ -158,7 +158,9 @@ def make_rejection(
             ahead = max(key + 1, cut_at(floor), cut)
             highest = nl.warp_prefix_max(ahead)
             is_contender = (ahead > nl.shuffle_up(highest, 1)) | (nl.lane_index() == 0)
-            total = judge(row, work, row_max, ahead, nl.ballot(is_contender), budget.multiplier)
+            total = judge(
+                row, work, row_max, ahead, nl.ballot(is_contender), budget.multiplier, True
+            )
             is_accepted &= is_contender & (total < budget.wanted)
             cut = nl.shuffle(highest, nl.WARP - 1)
         accepted = nl.ballot(is_accepted)

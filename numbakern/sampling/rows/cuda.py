@@ -52,7 +52,8 @@ shared_maxima = nl.shared_array(f32, MAX_SPLITS * BUCKETS)
 class Work(NamedTuple):
     """A thread's registers that outlast a step."""
 
-    split_sums: Pointer[f32]  # every warp has them all: lane l holds splits 8 l and up
+    row_max: Pointer[f32]
+    sums_copy: Pointer[i32]  # which of the two copies of the splits' sums holds, in `reduce.cuda`
     reductions: Pointer[i32]  # so far, for the even rounds of distributed shared memory
     turn_max: Pointer[f32]  # lane t holds the maximum of this warp's split in turn t
     live_turns: Pointer[u32]  # a bit for each turn with tokens in the last histogram
@@ -193,9 +194,9 @@ def _mask_tile(row: Row, tile: i32, values: Pointer[f32], nothing: f32) -> u32:
     """Give the bits of the lane's tokens that stay."""
     start, kept = lane_start(tile), u32(0)
     words, shift = row.allowed + (start >> MASK_SHIFT), u32(start & MASK_BITS - 1)
-    left = row.length - start
+    left = i32(row.length - start)
     for quad in nl.unroll(QUADS):
-        bits = u32(words[quad * QUAD] >> shift) if quad * nl.WARP * QUAD < left else u32(0)
+        bits = u32(words[quad * QUAD] >> shift) if i32(quad * nl.WARP * QUAD) < left else u32(0)
         kept = u32(kept | (bits & (1 << QUAD) - 1) << quad * QUAD)
         for i in nl.unroll(QUAD):
             if bits & 1 << i == 0:

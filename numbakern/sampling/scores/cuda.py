@@ -11,7 +11,7 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.adjustments import Adjustments
-from numbakern.sampling.cuda import ROOMY_BLOCKS, begin, launch_roomy_rows, make_steps, new_work
+from numbakern.sampling.cuda import roomy_kernel, begin, launch_roomy_rows, make_steps, new_work
 from numbakern.sampling.reduce.cuda import count_from
 from numbakern.sampling.rows import Batch, Logits, Row, tiles_of
 from numbakern.sampling.rows.cuda import (
@@ -82,7 +82,7 @@ def make_score_kernel(dtype: np.dtype) -> jit.CudaKernel:
     steps, block = make_steps(LOGITS, dtype), nl.thread_block(THREADS)
     score_row = make_score_row(dtype, steps, _make_scoring_steps(dtype), block)
 
-    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
+    @roomy_kernel
     def score(
         batch: Batch,
         filters: Filters,

@@ -10,7 +10,7 @@ from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.lang import Pointer, i64
 from numbakern.sampling.adjustments import Adjustments
 from numbakern.sampling.cuda import (
-    ROOMY_BLOCKS,
+    roomy_kernel,
     begin,
     launch_roomy_rows,
     launch_rows,
@@ -31,7 +31,7 @@ _BLOCK = nl.thread_block(THREADS)
 def make_judge_kernel(dtype: np.dtype) -> jit.CudaKernel:
     judge_row = make_judge_row(dtype, make_steps(LOGITS, dtype), _BLOCK)
 
-    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
+    @roomy_kernel
     def judge(
         batch: Batch,
         filters: Filters,
@@ -56,7 +56,7 @@ def make_judge_kernel(dtype: np.dtype) -> jit.CudaKernel:
 def make_verify_kernel(dtype: np.dtype) -> jit.CudaKernel:
     verify_chain = make_verify(dtype, make_steps(RESIDUALS, dtype), _BLOCK)
 
-    @jit.cuda_kernel(THREADS, ROOMY_BLOCKS)
+    @roomy_kernel
     def verify(chains: Chains, draws: Draws, verdicts: Verdicts) -> None:
         """Speculative sampling: tokens[chains, n + 1] from drafts of n tokens.
 

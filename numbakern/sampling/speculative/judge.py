@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, f32, i32, i64
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
 from numbakern.sampling.adjustments import Adjustments, Place, make_read_adjusted, place_of
 from numbakern.sampling.ordering import cut_above, key_of
 from numbakern.sampling.reduce import BUCKET_MAXIMA, SKIPPING
@@ -75,6 +75,8 @@ def make_judge_row(dtype: np.dtype, steps: Steps, threads: nl.ThreadGroup) -> Ca
         output: i64,
         work: Any,
     ) -> None:
+        cap, _, _, ids, positions = adjustments  # a kernel then has no code for patches
+        adjustments = Adjustments(cap, nl.cast(0, u32), 0, ids, positions)
         place = place_of(batch, draws, adjustments, output)
         request = read_adjusted(batch, filters, adjustments, place, output)
         request = with_candidates_if_greedy(request)

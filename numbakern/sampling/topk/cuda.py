@@ -6,7 +6,7 @@ candidates ``4 t`` to ``4 t + 3``.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,12 @@ _block_max_again = nl.block_maximum()
 
 
 @nl.device_function
+def _my_halves(work: Work) -> Iterable[i32]:
+    """Those of the warp's first lane."""
+    return nl.span(nl.uniform_warp_index() * nl.WARP, 2 * work.selected[0], THREADS)
+
+
+@nl.device_function
 def _half_group_start(row: Row, work: Work, half: i32) -> i32:
     """In the first tile of its bucket. One past those selected is past the row."""
     if half >> 1 >= work.selected[0]:
@@ -119,9 +125,10 @@ def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     ) -> None:
         clear_bins()
         values = _half_group_values()
-        for half in nl.span(nl.thread_index(), 2 * work.selected[0], THREADS):
-            first = _half_group_start(row, work, half)
-            for start in nl.span(first, first + row.tiles * TILE, TILE):
+        for half in _my_halves(work):
+            first = _half_group_start(row, work, i32(half + nl.lane_index()))
+            for in_split in nl.span(0, row.tiles * TILE, TILE):
+                start = i32(first + in_split)
                 read_half_group(row, start, values)
                 histogram_half_group(row, row_max, budget, window, values, start)
 
@@ -145,13 +152,14 @@ def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
         for in_split in nl.span(0, row.tiles * TILE, TILE):
             following = i32(_half_group_start(row, work, nl.thread_index()) + in_split)
             read_half_group(row, following, values)
-            for half in nl.span(nl.thread_index(), 2 * work.selected[0], THREADS):
+            for half in _my_halves(work):
                 start, hits = following, hits_among(row, values, following, cut)
-                following = i32(_half_group_start(row, work, i32(half + THREADS)) + in_split)
+                following = _half_group_start(row, work, i32(half + nl.lane_index() + THREADS))
+                following = i32(following + in_split)
                 if following < row.length:  # memory answers while these hits are listed
                     read_half_group(row, following, values)
                 at = i32(nl.atomic_add(count, nl.popcount(hits)) + nl.popcount(hits))
-                if at > MAX_GATHERED:
+                if nl.ballot(at > MAX_GATHERED):
                     break
                 while hits:
                     at, bit = i32(at - 1), i32(31 - nl.leading_zeros(hits))

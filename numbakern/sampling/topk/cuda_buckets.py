@@ -11,6 +11,7 @@ from typing import Any
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u16, u32
 from numbakern.sampling.ordering import (
+    FRACTION_BITS,
     I32_MIN,
     LAST_INDEX,
     Budget,
@@ -100,11 +101,11 @@ def _count(row: Row, unused: i32, window: Window, split: i32, four: Pointer[f32]
 @_make_fold
 @nl.device_function
 def _reaching(row: Row, chosen: u32, cut: i64, split: i32, four: Pointer[f32]) -> u32:
-    """Four bits for each 32 splits."""
-    lowest, bits = lowest_kept(cut, split_start(row, split)), u32(0)
+    """Four bits for each 32 splits, which add up in a float's last places."""
+    lowest, bits = lowest_kept(cut, split_start(row, split)), f32(2**FRACTION_BITS)
     for i in nl.unroll(4):
-        bits = u32(bits | (four[i] >= lowest) << i)
-    return u32(chosen | bits << u32(split >> 3 & 28))
+        bits = nl.fma(nl.one_if_at_least(four[i], lowest), f32(1 << i), bits)
+    return u32(chosen | (nl.float_bits(bits) & 15) << u32(split >> 3 & 28))
 
 
 def make_lowest_max(nothing: float) -> Callable[..., Any]:
@@ -124,10 +125,11 @@ def histogram_buckets(row: Row, work: Work, row_max: f32, budget: Budget, window
 
 @nl.device_function
 def _list_selected(chosen: u32, running: i32) -> None:
-    while chosen:
+    while nl.ballot(chosen):
         bit, running = i32(31 - nl.leading_zeros(chosen)), i32(running - 1)
-        selected_buckets()[running] = _my_first_bucket() + (bit >> 2) * THREADS * 4 + (bit & 3)
-        chosen = u32(chosen ^ 1 << bit)
+        if chosen:
+            selected_buckets()[running] = _my_first_bucket() + (bit >> 2) * THREADS * 4 + (bit & 3)
+            chosen = u32(chosen ^ 1 << bit)
 
 
 @nl.device_function

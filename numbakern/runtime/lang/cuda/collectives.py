@@ -72,10 +72,14 @@ def warp_index() -> i32:
     return i32(thread_index() >> 5)
 
 
+#: ``warp_uniform(value)`` tells the assembler that all lanes have one value, and so branch on it
+#: together. After any branch that they might not, it leaves its uniform registers unused.
+warp_uniform = device_function(lambda value: value, on_gpu=lambda value: shuffle(value, 0))
+
+
 @device_function
 def uniform_warp_index() -> i32:
-    """The same, such that the assembler knows that the warp's lanes branch on it together."""
-    return shuffle(warp_index(), 0)
+    return warp_uniform(warp_index())
 
 
 def thread_block(threads: int) -> ThreadGroup:
