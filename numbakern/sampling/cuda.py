@@ -41,24 +41,22 @@ from numbakern.sampling.topk.any_k import make_top_k_row
 from numbakern.sampling.topk.cuda import make_candidate_steps, make_top_k
 from numbakern.sampling.weighting import LOGITS, PROBABILITIES, WEIGHTINGS, Weighting
 
-#: A fourth block would leave too few registers.
+#: Compiled any other way, or for a fourth block, these spill registers. Rows that stream through
+#: the L1 cache push the spills out of it, which costs up to half as much time again.
 _row_kernel = jit.cuda_kernel(THREADS, blocks=3, is_whole_program=True)
+#: For the kernels that need more registers.
+_ROOMY_BLOCKS = 2
+roomy_kernel = jit.cuda_kernel(THREADS, _ROOMY_BLOCKS, is_whole_program=True)
+#: What such a block takes to begin and end, in turns of its warps.
+_ROOMY_OVERHEAD = 4
 _BLOCK = nl.thread_block(THREADS)
 new_work = nl.local_struct(Work)
 _scan_for_nan, _sort_outputs = make_nan_scan(_BLOCK), make_sort_outputs(_BLOCK)
-#: What a warp reads of a row when rows are many. On an H100 it was fastest, except that several
-#: waves of 16-bit rows do better with twice as much. Prefetching to L2 only slowed them.
+#: What a warp reads of a row when rows are many. On an H100 it was fastest, except that twice as
+#: much is better where a cluster stays for a second pass, or for several waves of 16-bit rows.
+#: Prefetching to L2 only slowed them.
 _WARP_BYTES = 8192
 _MAX_BLOCKS = 2**31 - 1
-#: The blocks that share an SM in the kernels that need more registers.
-ROOMY_BLOCKS = 2
-import os
-
-roomy_kernel = jit.cuda_kernel(
-    THREADS, 3 if "3" in os.environ.get("X", "") else ROOMY_BLOCKS, is_whole_program=True
-)
-#: What such a block takes to begin and end, in turns of its warps.
-_ROOMY_OVERHEAD = 4
 
 
 @nl.device_function
@@ -296,7 +294,7 @@ def launch_rows(
 def _roomy_cluster_for(largest: int, multiprocessors: int, rows: int, splits: int) -> int:
     def turns_in_all(cluster: int) -> int:
         # A cluster lies within one group of SMs, so those of three or more leave slots unused.
-        slots = ROOMY_BLOCKS * multiprocessors if cluster <= 2 else 3 * multiprocessors // 2
+        slots = _ROOMY_BLOCKS * multiprocessors if cluster <= 2 else 3 * multiprocessors // 2
         waves = nl.ceil_div(rows * cluster, slots)
         return waves * (nl.ceil_div(splits, cluster * WARPS) + _ROOMY_OVERHEAD)
 
@@ -306,10 +304,18 @@ def _roomy_cluster_for(largest: int, multiprocessors: int, rows: int, splits: in
 def launch_roomy_rows(
     context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any
 ) -> None:
-    """`launch_rows`, for kernels of `ROOMY_BLOCKS`, which do best with few blocks in few waves."""
+    """`launch_rows`, for kernels of `_ROOMY_BLOCKS`, which do best with few blocks in few waves."""
     limits = context.largest_cluster(kernel), context.gpu.multiprocessors
     cluster = _roomy_cluster_for(*limits, rows, batch.splits)
     context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
+
+
+def _surely_rejects(filters: Filters) -> bool:
+    """Whether the rows go to rejection sampling, as far as the host can tell."""
+    _, top_k, top_p, min_p, _ = filters
+    if top_k.data is not nl.ABSENT or 0 < top_k.scalar <= MAX_CANDIDATES:
+        return False
+    return bool(top_k.scalar > 0 or top_p.scalar < 1 or min_p.scalar > 0)
 
 
 def sample(
@@ -323,7 +329,7 @@ def sample(
     adjustments: Adjustments,
 ) -> None:
     dtype, arguments = batch.values.dtype, (batch, filters, draws, tokens)
-    blocks = ROOMY_BLOCKS * context.gpu.multiprocessors
+    blocks = _ROOMY_BLOCKS * context.gpu.multiprocessors
     has_runs = draws.rows is not nl.IN_ORDER and (weighting is LOGITS or dtype == FLOAT32)
     # Until the outputs fill the GPU, a row's readers work side by side and find it in L2.
     if has_runs and outputs >= 2 * max(blocks, batch.rows):
@@ -333,7 +339,9 @@ def sample(
         kernel = make_runs_kernel(weighting, dtype)
         context.launch(kernel, nl.ceil_div(outputs, runs.length), *arguments, adjustments, runs)
     elif adjustments is UNADJUSTED:
-        launch_rows(context, make_sample_kernel(weighting, dtype), outputs, batch, *arguments)
+        is_long = dtype == FLOAT32 and outputs * WARPS > blocks and _surely_rejects(filters)
+        kernel, turns = make_sample_kernel(weighting, dtype), 2 * _WARP_BYTES // TILE // 4
+        launch_rows(context, kernel, outputs, batch, *arguments, turns=turns if is_long else 0)
     else:
         kernel = make_adjusted_kernel(dtype)
         launch_roomy_rows(context, kernel, outputs, batch, *arguments, adjustments)

@@ -1,12 +1,11 @@
 """The forms that rows, settings, masks, seeds and indices may take."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import numbakern as nk
 from numbakern import sampling
+from tests.sampling.memory import usual_peak
 from tests.sampling.rows import DTYPES, EVERY_PATH, random_logits
 from tests.sanitized import repeats
 
@@ -45,13 +44,8 @@ def test_padded_rows_are_not_copied(dtype):
         sampling.apply_penalties(rows, [[1]] * 8, presence=1, out=rows)
         return nk.sample(rows, temperature=0)
 
-    step()
-    tracemalloc.start()
-    step()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < rows.nbytes / 4
-    assert rows[:, :3].tolist() == [[0, -2, 0]] * 8
+    assert usual_peak(step) < rows.nbytes / 4
+    assert rows[:, :3].tolist() == [[0, -4, 0]] * 8
 
 
 def test_padded_rows_in_place_and_under_an_out(device):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from numbakern.sampling import apply_penalties
+from numbakern.sampling import Penalties, apply_penalties, sample_with_log_probs
 from tests.sampling.reference import penalized
 from tests.sampling.rows import DTYPES, SEEDS
 
@@ -92,6 +92,30 @@ def test_lists_of_a_hundred_ids_for_each_thread(device, dtype):
     assert_allclose(
         device.numpy(found), penalized(row, ids[0], [], ids[1], biases, 1, 0.5, 0), 0, 1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "width"), [(128_512, 12_000), (300_001, 40_000), (2000, 170_000)]
+)
+def test_long_lists_whether_spread_out_or_crowded(device, vocabulary, width):
+    """On a GPU, the second row outgrows a block's memory, and the longest rows' ids are sorted."""
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((4, vocabulary), np.float32)
+    ids = rng.integers(-5, vocabulary + 5, (3, 4, width))
+    ids[:, 1] = vocabulary - 1 - ids[:, 1] % 9000
+    ids[:, 2, ::2], ids[:, 3] = 7, ids[:, 3] + (1 << 32)
+    biases = np.float32(rng.integers(-8, 9, (4, width)) / 16)
+    settings = {"repetition": 1.5, "frequency": 2.0**-10, "presence": 0.5}
+    logits, (generated, prompted, biased) = device.array(rows), device.array(ids)
+    keywords = {"bias_ids": biased, "bias_values": device.array(biases), **settings}
+    found = apply_penalties(logits, generated, prompted, **keywords)
+    expected = [penalized(*each, **settings) for each in zip(rows, *ids, biases, strict=True)]
+    assert_allclose(device.numpy(found), expected, 1e-6, 1e-5)
+
+    penalties, listing = Penalties(generated, prompted, **keywords), {"filtered": True, "seed": 0}
+    patched = sample_with_log_probs(logits, 1000, penalties=penalties, **listing)
+    for ours, plain in zip(patched, sample_with_log_probs(found, 1000, **listing), strict=True):
+        assert_array_equal(device.numpy(ours), device.numpy(plain))
 
 
 @pytest.mark.parametrize("width", [1, 63, 64])

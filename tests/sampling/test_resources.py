@@ -1,12 +1,11 @@
 """Every sampling function replays in a graph, and needs little memory beyond its results."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from numbakern import sampling
+from tests.sampling.memory import usual_peak
 
 ROWS, VOCABULARY = 64, 20_000
 #: Each takes rows, and an array with an int64 step and one with a float in (0, 1) for each row.
@@ -90,12 +89,9 @@ def test_capture_refuses_what_would_freeze_or_wait(cuda, keywords):
 def test_scratch_is_under_a_tenth_of_the_input(device, name, monkeypatch):
     arguments = inputs(device, 0)
     for _ in range(3):  # which compiles, and makes a plan
-        results_of(name, arguments)
-    if device.name == "cpu":
-        tracemalloc.start()
         results = results_of(name, arguments)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+    if device.name == "cpu":
+        peak = usual_peak(lambda: results_of(name, arguments))
     else:
         monkeypatch.setattr("numbakern.runtime.host.cuda.scratch.STREAM_BYTES", 0)
         pool = device.xp.cuda.MemoryPool()

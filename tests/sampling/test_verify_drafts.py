@@ -95,6 +95,21 @@ def test_acceptance_counts_all_of_the_token_that_crosses_top_p(device, token, ch
     assert follows(accepted, np.array([1 - chance, chance]))
 
 
+@pytest.mark.parametrize("filters", [{}, {"top_k": 3}, {"top_p": 0.8}], ids=str)
+@pytest.mark.parametrize(("vocabulary", "count"), [(5, 3000), (128_512, 1)])
+def test_a_draft_that_leaves_nothing_falls_back_on_the_target(device, filters, vocabulary, count):
+    """It gives every token more than the target does. One request's row is shared by threads."""
+    rows, ids = np.full((2, vocabulary), -INF, np.float32), np.zeros((repeats(count), 1), int)
+    rows[:, -4:] = np.log([0.4, 0.3, 0.2, 0.1])
+    probs = np.ones((1, vocabulary), np.float32)
+    results = [
+        verified(device, rows, ids, probs, seed=seed, **filters) for seed in range(1 + 60 // count)
+    ]
+    tokens, accepted = map(np.concatenate, zip(*results, strict=True))
+    assert not accepted.any()
+    assert follows(tokens[:, 0], reference.distribution(rows[0], **filters))
+
+
 @pytest.mark.parametrize("dtype", [None, *DTYPES])
 @pytest.mark.parametrize("vocabulary", [70, 128_512])
 def test_a_greedy_request_gives_the_greedy_text(device, dtype, vocabulary):

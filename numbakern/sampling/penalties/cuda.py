@@ -250,16 +250,15 @@ def _divide(gpu: Any, rows: int, vocabulary: int, ids: int, has_biases: bool) ->
     groups, slots = tiles * TILE // GROUP, min(ids, vocabulary)
     room = (gpu.shared_bytes // _BLOCKS - _RESERVED_BYTES) // 4
 
-    def parts_to_fit(words: int) -> int:
-        return nl.ceil_div(2 * groups + words + words // 8, room)
+    def tiles_that_fit(words: int) -> int:
+        return max(tiles * room // (2 * groups + words + words // 8), 1)
 
-    to_fit, sorters = parts_to_fit(ids * entry_words + slots * slot_words), 0
-    if to_fit > _MOST_READERS:
-        to_fit = parts_to_fit(slots * slot_words)
+    each, sorters = tiles_that_fit(ids * entry_words + slots * slot_words), 0
+    if each * _MOST_READERS < tiles:
+        each = max(tiles_that_fit(slots * slot_words), nl.ceil_div(tiles, MOST_PARTS))
         sorters = min(nl.ceil_div(ids, IDS_AT_ONCE), _MOST_READERS)
     to_occupy = min(_BLOCKS * gpu.multiprocessors // rows, nl.ceil_div(groups + ids, THREADS))
-    each = max(tiles // min(max(to_fit, 1), MOST_PARTS), nl.ceil_div(tiles, MOST_PARTS))
-    each = min(each, nl.ceil_div(tiles, max(min(to_occupy, _MOST_READERS), 1)))
+    each = min(each, nl.ceil_div(tiles, min(max(to_occupy, 1), _MOST_READERS)))
     per_row = nl.ceil_div(tiles, each)
     each = nl.ceil_div(tiles, per_row)
     table = 2 * each * TILE // GROUP

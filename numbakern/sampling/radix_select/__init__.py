@@ -88,8 +88,16 @@ def dithered(scaled_weight: Lanes, index: Lanes) -> Lanes:
     return nl.fma(nl.to_float(index * _FIBONACCI_HASH_16 & 0xFFFF), f32(2.0**-16), scaled_weight)
 
 
+@nl.device_function
+def _all_from(row: Row, work: Any, row_max: f32, low: i64, budget: Budget) -> tuple[i64, i64, i32]:
+    return low, cut_above(row_max) - 1, i32(0)
+
+
 def make_radix_select(
-    weighting: Weighting, histogram: Callable[..., Any], locate: Callable[..., Any]
+    weighting: Weighting,
+    histogram: Callable[..., Any],
+    locate: Callable[..., Any],
+    bracket: Callable[..., Any] = _all_from,
 ) -> Any:
     """Make ``radix_select(row, work, row_max, low, budget, slack)``.
 
@@ -98,7 +106,8 @@ def make_radix_select(
 
     ``histogram(row, work, row_max, budget, window)`` adds up each bin. ``locate(work, wanted)``
     gives the sum of all bins, the first at which the running sum reaches `wanted`, and the running
-    sum before and after that bin.
+    sum before and after that bin. ``bracket(row, work, row_max, low, budget)`` gives the first
+    window's lowest and highest key, and the amount ahead of it.
     """
     weight = weighting.weight
 
@@ -106,7 +115,7 @@ def make_radix_select(
     def radix_select(
         row: Row, work: Any, row_max: f32, low: i64, budget: Budget, slack: i32
     ) -> tuple[i64, i32]:
-        high, ahead, kept = cut_above(row_max) - 1, i32(0), i32(0)
+        (low, high, ahead), kept = bracket(row, work, row_max, low, budget), i32(0)
         while low <= high:
             window = _window_over(row, low, high)
             histogram(row, work, row_max, budget, window)

@@ -76,14 +76,14 @@ def make_rejection(
     weighting: Weighting, dtype: np.dtype, draw: Callable[..., Any]
 ) -> tuple[Any, Any, Any]:
     """Make `sum_kept`, `fits` and `attempt`."""
-    read_tile, sum_weights = make_tile_reader(weighting, dtype), make_sum_weights(weighting, True)
-    nothing = weighting.nothing
+    read_tile, nothing = make_tile_reader(weighting, dtype, is_last=True), weighting.nothing
+    sum_weights = make_sum_weights(weighting, True)
 
     @nl.device_function
     def judge(
         row: Row, work: Work, row_max: f32, cuts: i64, contenders: u32, multiplier: f32, sums: bool
     ) -> i32:
-        """Each contender's lane has a cut and gets what it keeps. The splits' `sums` are by the last."""
+        """Each contender's lane has a cut and gets what it keeps. Any `sums` are by the last."""
         values, total = held_values(), i32(0)
         for turn, split in enumerate(my_share(row.splits)):
             split_sum, lane_max = f32(0), lane_max_in(turn)[0]

@@ -42,10 +42,6 @@ _COST_NANOSECONDS = 20_000
 #: A pool's counters get a cache line to themselves.
 _COUNTER_WORDS = 16
 
-#: Neighbours are counted in different copies of a histogram, so as not to wait for each other.
-#: A copy has a spare bin.
-BIN_COPIES, COPY_WORDS = 4, BINS + GROUP
-
 #: A vector is a group, which is also one word of a grammar mask. Each of its lanes is a bucket.
 Values, Indices = nl.Vec(f32, GROUP), nl.Vec(i32, GROUP)
 _Halves, _last_group = nl.Vec(u16, GROUP), nl.local_array(f32, GROUP)
@@ -59,7 +55,7 @@ class Work(NamedTuple):
     split_sums: Pointer[f32]
     choices: Pointer[f32]  # the weights that a draw picks among
     bucket_maxima: Pointer[f32]  # [splits, BUCKETS]
-    bins: Pointer[i32]  # [BIN_COPIES, COPY_WORDS]
+    bins: Pointer[i32]
     gathered: Pointer[i64]
     # One value each: see `join`.
     part: Pointer[i32]
@@ -75,7 +71,7 @@ new_work = nl.local_struct(
     split_sums=MAX_SPLITS,
     choices=MAX_CANDIDATES // 4,
     bucket_maxima=MAX_SPLITS * BUCKETS,
-    bins=BIN_COPIES * COPY_WORDS,
+    bins=BINS,
     gathered=MAX_GATHERED + 1,
 )
 

@@ -13,7 +13,7 @@ import numpy as np
 from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u16, u32
-from numbakern.sampling.ordering import index_of, lowest_kept, value_of
+from numbakern.sampling.ordering import FRACTION_BITS, index_of, lowest_kept, value_of
 from numbakern.sampling.rows import (
     BUCKETS,
     MASK_BITS,
@@ -136,6 +136,15 @@ def largest_quad(quads: Pointer[f32]) -> f32:
 
 
 @nl.device_function
+def bits_reaching(four: Pointer[f32], lowest: f32) -> u32:
+    """A bit for each value that is at least `lowest`. They add up in a float's last places."""
+    bits = f32(2**FRACTION_BITS)
+    for i in nl.unroll(QUAD):
+        bits = nl.fma(nl.one_if_at_least(four[i], lowest), f32(1 << i), bits)
+    return u32(nl.float_bits(bits) & (1 << QUAD) - 1)
+
+
+@nl.device_function
 def fill(values: Pointer[f32], value: f32) -> None:
     """Values that a branch left unset would also hold registers all the way round its loop."""
     for held in nl.unroll(HELD):
@@ -161,17 +170,28 @@ def keep_only(values: Pointer[f32], tile: i32, cut: i64, nothing: f32) -> None:
 
 
 @functools.cache
-def _make_read_stored(dtype: np.dtype, nothing: float) -> Callable[..., Any]:
-    (stored, widen), value_bytes = storage(dtype), dtype.itemsize
+def make_read_quad(dtype: np.dtype, is_last: bool = False) -> Callable[..., Any]:
+    """Make ``read_quad(source, values)``, for an aligned quad. See `make_tile_reader`."""
+    widen, value_bytes = storage(dtype)[1], dtype.itemsize
+    load_2_words = nl.last_load_2_words if is_last else nl.load_2_words
+    load_4_words = nl.last_load_4_words if is_last else nl.load_4_words
 
     @nl.device_function
-    def read_aligned_quad(source: Pointer[Any], values: Pointer[f32]) -> None:
+    def read_quad(source: Pointer[Any], values: Pointer[f32]) -> None:
         if value_bytes == 4:
-            a, b, c, d = nl.load_4_words(source)
+            a, b, c, d = load_4_words(source)
         else:
-            a, c = nl.load_2_words(source)
+            a, c = load_2_words(source)
             b, d = u32(a >> 16), u32(c >> 16)
         values[0], values[1], values[2], values[3] = widen(a), widen(b), widen(c), widen(d)
+
+    return read_quad
+
+
+@functools.cache
+def _make_read_stored(dtype: np.dtype, nothing: float, is_last: bool = False) -> Callable[..., Any]:
+    (stored, widen), value_bytes = storage(dtype), dtype.itemsize
+    read_quad = make_read_quad(dtype, is_last)
 
     @nl.device_function
     def read_stored(first: Pointer[Any], length: i32, tile: i32, values: Pointer[f32]) -> None:
@@ -179,7 +199,7 @@ def _make_read_stored(dtype: np.dtype, nothing: float) -> Callable[..., Any]:
         is_aligned = nl.address_of(first) & QUAD * value_bytes - 1 == 0
         if is_aligned & (i32((tile + 1) * TILE) <= length):
             for quad in nl.unroll(QUADS):
-                read_aligned_quad(source + quad * nl.WARP * QUAD, values + quad * QUAD)
+                read_quad(source + quad * nl.WARP * QUAD, values + quad * QUAD)
         else:
             for held in nl.unroll(HELD):
                 values[held] = f32(nothing)
@@ -229,14 +249,17 @@ def _make_read_residuals(dtype: np.dtype) -> Callable[..., Any]:
 
 
 @functools.cache
-def make_tile_reader(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
+def make_tile_reader(
+    weighting: Weighting, dtype: np.dtype, is_last: bool = False
+) -> Callable[..., Any]:
     """Make ``read_tile(row, tile, values)``.
 
     Forbidden tokens and those past the end are `nothing`. NaN and lower values stay as they are.
+    A read that most often `is_last` leaves the caches to rows that have still to be read again.
     """
     if weighting.subtracts:
         return _make_read_residuals(dtype)
-    read_stored, nothing = _make_read_stored(dtype, weighting.nothing), weighting.nothing
+    read_stored, nothing = _make_read_stored(dtype, weighting.nothing, is_last), weighting.nothing
 
     @nl.device_function
     def read_tile(row: Row, tile: i32, values: Pointer[f32]) -> None:

@@ -11,7 +11,7 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.adjustments import Adjustments
-from numbakern.sampling.cuda import roomy_kernel, begin, launch_roomy_rows, make_steps, new_work
+from numbakern.sampling.cuda import begin, launch_roomy_rows, make_steps, new_work, roomy_kernel
 from numbakern.sampling.reduce.cuda import count_from
 from numbakern.sampling.rows import Batch, Logits, Row, tiles_of
 from numbakern.sampling.rows.cuda import (
@@ -60,7 +60,7 @@ def _from_leaders(value: i32) -> i32:
 
 
 def _make_scoring_steps(dtype: np.dtype) -> ScoringSteps:
-    read_tile, nothing = make_tile_reader(LOGITS, dtype), LOGITS.nothing
+    read_tile, nothing = make_tile_reader(LOGITS, dtype, is_last=True), LOGITS.nothing
 
     @nl.device_function
     def count_kept(row: Row, work: Work, cut: i64) -> i32:

@@ -21,11 +21,7 @@ from numbakern.sampling.reduce import BROADCAST, BUCKET_MAXIMA, SKIPPING, SUMS
 from numbakern.sampling.rows import Batch, Kept, Row, is_plain, make_read_token
 from numbakern.sampling.sampler import Reduced, make_sampler, needs_of
 from numbakern.sampling.scores.kept import make_find_kept, with_candidates_if_greedy
-from numbakern.sampling.scores.summary import (
-    NO_VERDICT,
-    Summary,
-    write_summary,
-)
+from numbakern.sampling.scores.summary import NO_VERDICT, Summary, write_summary
 from numbakern.sampling.settings import (
     LOG2_E,
     NO_TOKEN,

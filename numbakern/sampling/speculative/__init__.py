@@ -17,14 +17,7 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8
 from numbakern.sampling.ordering import cut_above, index_of
 from numbakern.sampling.reduce import BROADCAST, SUMS
-from numbakern.sampling.rows import (
-    Batch,
-    Kept,
-    ResidualRow,
-    Row,
-    make_read_token,
-    make_row_at,
-)
+from numbakern.sampling.rows import Batch, Kept, ResidualRow, Row, make_read_token, make_row_at
 from numbakern.sampling.scores.summary import ACCEPTED, REJECTED, read_summary
 from numbakern.sampling.settings import (
     NO_TOKEN,

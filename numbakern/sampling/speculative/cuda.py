@@ -10,12 +10,12 @@ from numbakern.runtime.dtypes import KERNEL_FLOATS
 from numbakern.runtime.lang import Pointer, i64
 from numbakern.sampling.adjustments import Adjustments
 from numbakern.sampling.cuda import (
-    roomy_kernel,
     begin,
     launch_roomy_rows,
     launch_rows,
     make_steps,
     new_work,
+    roomy_kernel,
 )
 from numbakern.sampling.rows import Batch
 from numbakern.sampling.rows.cuda import THREADS

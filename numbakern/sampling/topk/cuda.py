@@ -1,175 +1,45 @@
 """Top-k candidates on the GPU, which the leading block finds alone from the maxima it was sent.
 
-A thread reads half a group of a selected bucket at a time. Once they are sorted, thread t has
-candidates ``4 t`` to ``4 t + 3``.
+Once they are sorted, thread t has candidates ``4 t`` to ``4 t + 3``.
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, f32, i32, i64, u32
+from numbakern.runtime.lang import Pointer, f32, i32, i64
 from numbakern.sampling.draw import NEGLIGIBLE
-from numbakern.sampling.ordering import (
-    FRACTION_BITS,
-    Budget,
-    index_of,
-    lowest_kept,
-    value_of,
-)
+from numbakern.sampling.ordering import index_of, value_of
 from numbakern.sampling.philox import Uniforms
-from numbakern.sampling.radix_select import Window
-from numbakern.sampling.radix_select.cuda import (
-    clear_bins,
-    locate_in_block,
-    make_held_histogram,
-)
-from numbakern.sampling.rows import (
-    BUCKET_BITS,
-    BUCKETS,
-    GROUP,
-    MASK_BITS,
-    MASK_SHIFT,
-    TILE,
-    Row,
-    residual,
-    split_start,
-    storage,
-)
-from numbakern.sampling.rows.cuda import QUAD, THREADS, WARPS, Work, leads
-from numbakern.sampling.rows.patches import overlay, patches_from
+from numbakern.sampling.radix_select.cuda import locate_in_block
+from numbakern.sampling.rows import Row, residual
+from numbakern.sampling.rows.cuda import WARPS, Work, leads
 from numbakern.sampling.settings import NO_TOKEN
-from numbakern.sampling.softcap import softcap
-from numbakern.sampling.steps import MAX_GATHERED
 from numbakern.sampling.topk import TopKSteps, make_find_candidates, pick_of_four
 from numbakern.sampling.topk.cuda_buckets import (
     histogram_buckets,
     make_lowest_max,
     select_buckets,
     select_by_guess,
-    selected_buckets,
 )
-from numbakern.sampling.topk.cuda_sort import gathered_indices, make_sort
+from numbakern.sampling.topk.cuda_gather import make_token_steps
+from numbakern.sampling.topk.cuda_sort import make_sort
 from numbakern.sampling.weighting import Weighting
-
-_LOAD_BYTES = 16
-_HALF_GROUP = GROUP // 2
-_gathered_count, _half_group_values = nl.shared_array(i32, 1), nl.local_array(f32, _HALF_GROUP)
 
 _four_values = nl.local_array(f32, 4)
 _cut_and_sum = nl.shared_array(i64, 2)
 _block_max_again = nl.block_maximum()
 
 
-@nl.device_function
-def _my_halves(work: Work) -> Iterable[i32]:
-    """Those of the warp's first lane."""
-    return nl.span(nl.uniform_warp_index() * nl.WARP, 2 * work.selected[0], THREADS)
-
-
-@nl.device_function
-def _half_group_start(row: Row, work: Work, half: i32) -> i32:
-    """In the first tile of its bucket. One past those selected is past the row."""
-    if half >> 1 >= work.selected[0]:
-        return row.length
-    number = i32(selected_buckets()[half >> 1])
-    in_tile = (number & BUCKETS - 1) * GROUP + (half & 1) * _HALF_GROUP
-    return i32(split_start(row, i32(number >> BUCKET_BITS)) + in_tile)
-
-
-def _make_read_half_group(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    """Make ``read(row, start, values)``. Tokens that cannot be drawn are `nothing`, or lower."""
-    (stored, widen), nothing = storage(dtype), weighting.nothing
-    per_word = 4 // dtype.itemsize
-
-    @nl.device_function
-    def read(row: Row, start: i32, values: Pointer[f32]) -> None:
-        source, left = nl.cast(row.values, stored) + start, i32(row.length - start)
-        if (nl.address_of(row.values) & _LOAD_BYTES - 1 == 0) & (left >= _HALF_GROUP):
-            for load in nl.unroll(_HALF_GROUP // 4 // per_word):
-                words = nl.load_4_words(source + load * 4 * per_word)
-                for i in nl.unroll(4 * per_word):
-                    word = words[i // per_word] >> 16 * (i % per_word)
-                    values[load * 4 * per_word + i] = widen(u32(word))
-        else:
-            for i in nl.unroll(_HALF_GROUP):
-                values[i] = widen(source[i]) if i < left else f32(nothing)
-        if row.softcap:
-            for i in nl.unroll(_HALF_GROUP):
-                values[i] = softcap(values[i], row.softcap)
-        if nl.address_of(row.patches) and left > 0:
-            for quad in nl.unroll(_HALF_GROUP // QUAD):
-                patched, replacements = patches_from(row.patches, i32(start + quad * QUAD))
-                overlay(values + quad * QUAD, QUAD, patched, replacements, patched)
-        if nl.address_of(row.allowed) and left > 0:
-            bits = u32(row.allowed[start >> MASK_SHIFT] >> (start & MASK_BITS - 1))
-            for i in nl.unroll(_HALF_GROUP):
-                values[i] = values[i] if bits & 1 << i else f32(nothing)
-
-    return read
-
-
 def make_top_k(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    read_half_group, nothing = _make_read_half_group(weighting, dtype), weighting.nothing
-    histogram_half_group = make_held_histogram(
-        weighting, _HALF_GROUP, nl.device_function(lambda i: i), weighs=False
-    )
-
-    @nl.device_function
-    def histogram_tokens(
-        row: Row, work: Work, row_max: f32, budget: Budget, window: Window
-    ) -> None:
-        clear_bins()
-        values = _half_group_values()
-        for half in _my_halves(work):
-            first = _half_group_start(row, work, i32(half + nl.lane_index()))
-            for in_split in nl.span(0, row.tiles * TILE, TILE):
-                start = i32(first + in_split)
-                read_half_group(row, start, values)
-                histogram_half_group(row, row_max, budget, window, values, start)
-
-    @nl.device_function
-    def hits_among(row: Row, values: Pointer[f32], start: i32, cut: i64) -> u32:
-        """A bit for each token that `cut` may keep. The bits add up in a float's last places."""
-        lowest, even, odd = lowest_kept(cut, start), f32(2**FRACTION_BITS), f32(0)
-        for i in nl.unroll(_HALF_GROUP // 2):
-            even = nl.fma(nl.one_if_at_least(values[2 * i], lowest), f32(1 << 2 * i), even)
-            odd = nl.fma(nl.one_if_at_least(values[2 * i + 1], lowest), f32(2 << 2 * i), odd)
-        in_row = u32((1 << max(min(i32(row.length - start), i32(_HALF_GROUP)), i32(0))) - 1)
-        return in_row if lowest <= f32(nothing) else u32(nl.float_bits(even + odd) & in_row)
-
-    @nl.device_function
-    def gather(row: Row, work: Work, cut: i64) -> i32:
-        """It lists indices, since a register cannot be picked by a bit's number."""
-        count, values = _gathered_count(), _half_group_values()
-        if nl.thread_index() == 0:
-            count[0] = 0
-        nl.sync_block()
-        for in_split in nl.span(0, row.tiles * TILE, TILE):
-            following = i32(_half_group_start(row, work, nl.thread_index()) + in_split)
-            read_half_group(row, following, values)
-            for half in _my_halves(work):
-                start, hits = following, hits_among(row, values, following, cut)
-                following = _half_group_start(row, work, i32(half + nl.lane_index() + THREADS))
-                following = i32(following + in_split)
-                if following < row.length:  # memory answers while these hits are listed
-                    read_half_group(row, following, values)
-                at = i32(nl.atomic_add(count, nl.popcount(hits)) + nl.popcount(hits))
-                if nl.ballot(at > MAX_GATHERED):
-                    break
-                while hits:
-                    at, bit = i32(at - 1), i32(31 - nl.leading_zeros(hits))
-                    gathered_indices()[at], hits = start + bit, u32(hits ^ 1 << bit)
-        nl.sync_block()
-        return count[0]
-
+    histogram_tokens, gather = make_token_steps(weighting, dtype)
     steps = TopKSteps(
         select_by_guess,
-        make_lowest_max(nothing),
+        make_lowest_max(weighting.nothing),
         histogram_buckets,
         histogram_tokens,
         locate_in_block,
@@ -246,6 +116,8 @@ def make_candidate_steps(weighting: Weighting) -> tuple[Any, Any, Any]:
     ) -> i32:
         weights = _four_values()
         before, kept, total = keep_mine(row, keys, count, floor, top_p, whole, weights)
+        if not count:
+            return i32(NO_TOKEN)
         if nl.address_of(draft.data):
             for i in nl.unroll(4):  # the first token stands in for those with no weight
                 index = index_of(keys[nl.thread_index() * 4 + i]) if weights[i] else i32(0)

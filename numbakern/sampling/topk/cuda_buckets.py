@@ -11,7 +11,6 @@ from typing import Any
 from numbakern.runtime import lang as nl
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u16, u32
 from numbakern.sampling.ordering import (
-    FRACTION_BITS,
     I32_MIN,
     LAST_INDEX,
     Budget,
@@ -24,7 +23,14 @@ from numbakern.sampling.radix_select import Window, bin_of, distance_in
 from numbakern.sampling.radix_select.cuda import bins, clear_bins
 from numbakern.sampling.reduce.cuda import count_from
 from numbakern.sampling.rows import BUCKETS, MAX_SPLITS, Row, split_last, split_start
-from numbakern.sampling.rows.cuda import THREADS, WARPS, Work, held_values, shared_maxima
+from numbakern.sampling.rows.cuda import (
+    THREADS,
+    WARPS,
+    Work,
+    bits_reaching,
+    held_values,
+    shared_maxima,
+)
 from numbakern.sampling.steps import BINS
 
 #: A thread reads the maxima of this many splits before it waits for any.
@@ -101,11 +107,9 @@ def _count(row: Row, unused: i32, window: Window, split: i32, four: Pointer[f32]
 @_make_fold
 @nl.device_function
 def _reaching(row: Row, chosen: u32, cut: i64, split: i32, four: Pointer[f32]) -> u32:
-    """Four bits for each 32 splits, which add up in a float's last places."""
-    lowest, bits = lowest_kept(cut, split_start(row, split)), f32(2**FRACTION_BITS)
-    for i in nl.unroll(4):
-        bits = nl.fma(nl.one_if_at_least(four[i], lowest), f32(1 << i), bits)
-    return u32(chosen | (nl.float_bits(bits) & 15) << u32(split >> 3 & 28))
+    """Four bits for each 32 splits."""
+    bits = bits_reaching(four, lowest_kept(cut, split_start(row, split)))
+    return u32(chosen | bits << u32(split >> 3 & 28))
 
 
 def make_lowest_max(nothing: float) -> Callable[..., Any]:

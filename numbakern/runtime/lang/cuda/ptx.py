@@ -174,6 +174,16 @@ global_4_words, stream_4_words = (
     )
     for hint in ("", ".L1::no_allocate")
 )
+_evict_first_2_words, _evict_first_4_words = (
+    instruction(text, types.UniTuple(u32, words), i64, ordered=True)
+    for words, text in (
+        (2, "ld.global.cs.v2.u32 {$0, $1}, [$2];"),
+        (4, "ld.global.cs.v4.u32 {$0, $1, $2, $3}, [$4];"),
+    )
+)
+#: `load_2_words` and `load_4_words` from global memory, after which the caches drop them first.
+last_load_2_words = device_function(lambda source: _evict_first_2_words(address_of(source)))
+last_load_4_words = device_function(lambda source: _evict_first_4_words(address_of(source)))
 #: These write words at an address, and leave the L2 cache to data that is used again.
 stream_out_2_words = instruction(
     "st.global.cs.v2.u32 [$0], {$1, $2};", None, i64, u32, u32, ordered=True
