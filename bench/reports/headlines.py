@@ -33,7 +33,7 @@ HEADLINES = {
         Headline("Sampling with top-p", GROUPS["- top-p"]),
         Headline("Sampling from bfloat16 logits, filtered", GROUPS["bfloat16 logits with filters"]),
     ],
-    ("sampling-xeon", "The faster of torch and NumPy"): [
+    ("sampling-zen5", "The faster of torch and NumPy"): [
         Headline("Sampling, all jobs", GROUPS["All"]),
     ],
     ("linear-h100", "ggml"): [
