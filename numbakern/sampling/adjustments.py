@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbakern.runtime import lang as nl
-from numbakern.runtime.lang import Pointer, i32, i64, u8, u32
+from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
 from numbakern.sampling.philox import philox
 from numbakern.sampling.rows import Batch, with_adjustments
 from numbakern.sampling.settings import VERIFYING, Draws, Filters, Request, make_request_for
@@ -29,6 +29,13 @@ class Adjustments(NamedTuple):
 
 
 UNADJUSTED = Adjustments(nl.setting(0.0), nl.ABSENT, 0, nl.IN_ORDER, 0)
+
+
+@nl.device_function
+def drafts_only(adjustments: Adjustments) -> Adjustments:
+    """A kernel that reads rows through these has no code for a softcap or patches."""
+    no_cap = nl.Setting(nl.cast(0, f32), i32(0), f32(0))
+    return Adjustments(no_cap, nl.cast(0, u32), 0, adjustments.draft_ids, adjustments.positions)
 
 
 class Place(NamedTuple):

@@ -14,7 +14,13 @@ from numbakern.runtime import lang as nl
 from numbakern.runtime.dtypes import FLOAT32, KERNEL_FLOATS
 from numbakern.runtime.host.tracing import pure
 from numbakern.runtime.lang import Pointer, f32, i32, i64, u8, u32
-from numbakern.sampling.adjustments import UNADJUSTED, Adjustments, make_read_adjusted, place_of
+from numbakern.sampling.adjustments import (
+    UNADJUSTED,
+    Adjustments,
+    drafts_only,
+    make_read_adjusted,
+    place_of,
+)
 from numbakern.sampling.draw import make_draw_and_seek
 from numbakern.sampling.draw.cuda import make_descend
 from numbakern.sampling.epilogue import ChosenIds, make_filter_row, make_softmax_row
@@ -125,12 +131,13 @@ def make_sample_kernel(weighting: Weighting, dtype: np.dtype) -> jit.CudaKernel:
     return sample
 
 
-@jit.variants(KERNEL_FLOATS)
-def make_adjusted_kernel(dtype: np.dtype) -> jit.CudaKernel:
+@jit.variants(KERNEL_FLOATS, (False, True))
+def make_adjusted_kernel(dtype: np.dtype, changes_logits: bool) -> jit.CudaKernel:
+    """A softcap and patches take more registers. The rows of a draft alone do not."""
     read_adjusted = make_read_adjusted(LOGITS, dtype)
     _, prepare, choose = make_sampler(LOGITS, make_steps(LOGITS, dtype))
 
-    @roomy_kernel
+    @(roomy_kernel if changes_logits else _row_kernel)
     def sample_adjusted(
         batch: Batch, filters: Filters, draws: Draws, tokens: Tokens, adjustments: Adjustments
     ) -> None:
@@ -138,6 +145,7 @@ def make_adjusted_kernel(dtype: np.dtype) -> jit.CudaKernel:
         work, output = begin(new_work(), batch.splits), i64(nl.cluster_index())
         if reads_arrays(filters, draws):
             nl.wait_for_inputs()
+        adjustments = adjustments if changes_logits else drafts_only(adjustments)
         place = place_of(batch, draws, adjustments, output)
         request = read_adjusted(batch, filters, adjustments, place, output)
         token = choose(request, work, prepare(request, work), place.draws, output)[0]
@@ -291,26 +299,32 @@ def launch_rows(
 
 @pure
 @functools.lru_cache(maxsize=1024)
-def _roomy_cluster_for(largest: int, multiprocessors: int, rows: int, splits: int) -> int:
+def _roomy_cluster_for(
+    largest: int, multiprocessors: int, rows: int, splits: int, spread: int
+) -> int:
     def turns_in_all(cluster: int) -> int:
         # A cluster lies within one group of SMs, so those of three or more leave slots unused.
         slots = _ROOMY_BLOCKS * multiprocessors if cluster <= 2 else 3 * multiprocessors // 2
         waves = nl.ceil_div(rows * cluster, slots)
         return waves * (nl.ceil_div(splits, cluster * WARPS) + _ROOMY_OVERHEAD)
 
-    return min(range(1, min(largest, _MAX_BLOCKS // rows) + 1), key=turns_in_all)
+    most = min(largest, _MAX_BLOCKS // rows, nl.ceil_div(splits, WARPS))
+    return min(spread * min(range(1, most + 1), key=turns_in_all), most)
 
 
 def launch_roomy_rows(
-    context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any
+    context: Any, kernel: jit.CudaKernel, rows: int, batch: Any, *arguments: Any, spread: int = 1
 ) -> None:
-    """`launch_rows`, for kernels of `_ROOMY_BLOCKS`, which do best with few blocks in few waves."""
+    """`launch_rows`, for a `roomy_kernel`, which does best with few blocks in few waves.
+
+    A cluster is `spread` times that size, where it can be.
+    """
     limits = context.largest_cluster(kernel), context.gpu.multiprocessors
-    cluster = _roomy_cluster_for(*limits, rows, batch.splits)
+    cluster = _roomy_cluster_for(*limits, rows, batch.splits, spread)
     context.launch(kernel, rows * cluster, *arguments, cluster=cluster)
 
 
-def _surely_rejects(filters: Filters) -> bool:
+def surely_rejects(filters: Filters) -> bool:
     """Whether the rows go to rejection sampling, as far as the host can tell."""
     _, top_k, top_p, min_p, _ = filters
     if top_k.data is not nl.ABSENT or 0 < top_k.scalar <= MAX_CANDIDATES:
@@ -338,13 +352,18 @@ def sample(
             context.launch(sorting_kernel, 1, draws.rows, batch.rows, runs)
         kernel = make_runs_kernel(weighting, dtype)
         context.launch(kernel, nl.ceil_div(outputs, runs.length), *arguments, adjustments, runs)
-    elif adjustments is UNADJUSTED:
-        is_long = dtype == FLOAT32 and outputs * WARPS > blocks and _surely_rejects(filters)
-        kernel, turns = make_sample_kernel(weighting, dtype), 2 * _WARP_BYTES // TILE // 4
-        launch_rows(context, kernel, outputs, batch, *arguments, turns=turns if is_long else 0)
-    else:
-        kernel = make_adjusted_kernel(dtype)
+    elif adjustments.patches is not nl.ABSENT or adjustments.softcap is not UNADJUSTED.softcap:
+        kernel = make_adjusted_kernel(dtype, True)
         launch_roomy_rows(context, kernel, outputs, batch, *arguments, adjustments)
+    else:
+        is_long = dtype == FLOAT32 and outputs * WARPS > blocks and surely_rejects(filters)
+        turns = 2 * _WARP_BYTES // TILE // FLOAT32.itemsize if is_long else 0
+        if adjustments is UNADJUSTED:
+            kernel = make_sample_kernel(weighting, dtype)
+            launch_rows(context, kernel, outputs, batch, *arguments, turns=turns)
+        else:
+            kernel = make_adjusted_kernel(dtype, False)
+            launch_rows(context, kernel, outputs, batch, *arguments, adjustments, turns=turns)
 
 
 def inverse_cdf(context: Any, outputs: int, batch: Any, *others: Any) -> None:

@@ -25,7 +25,7 @@ from numbakern.sampling.weighting import Weighting
 
 def make_write_row(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
     read_tile, transform = (
-        make_tile_reader(weighting, dtype, is_last=True),
+        make_tile_reader(weighting, dtype),
         make_transform(weighting),
     )
     nothing = weighting.nothing

@@ -75,10 +75,12 @@ def _locate_in_cluster(work: Work, wanted: i32) -> tuple[i32, i32, i32, i32]:
     return located
 
 
-def make_held_histogram(weighting: Weighting, count: int, weighs: bool) -> Any:
+def make_held_histogram(
+    weighting: Weighting, count: int, offset_of: Callable[..., Any], weighs: bool
+) -> Any:
     """Make ``histogram(row, row_max, budget, window, values, start)``, for a lane's `count` values.
 
-    Value i is that of token ``start + held_offset(i)``. It tells whether any was in the window.
+    Value i is that of token ``start + offset_of(i)``. It tells whether any was in the window.
     """
     nothing, weight = weighting.nothing, weighting.weight
 
@@ -90,7 +92,7 @@ def make_held_histogram(weighting: Weighting, count: int, weighs: bool) -> Any:
         run_bin, run, nearest = i32(_OUTSIDE), i32(0), u32(U32_MAX)
         least = f32(0) if budget.multiplier > f32(0) else f32(1)
         for held in nl.unroll(count):
-            value, index = nl.at_least(values[held], f32(nothing)), i32(start + held_offset(held))
+            value, index = nl.at_least(values[held], f32(nothing)), i32(start + offset_of(held))
             distance, amount = distance_in(window, to_ordinal(value), index), i32(1)
             number = bin_of(window, distance) if distance <= window.width else i32(_OUTSIDE)
             if weighs:
@@ -111,9 +113,9 @@ def make_held_histogram(weighting: Weighting, count: int, weighs: bool) -> Any:
 def make_exact_cut(weighting: Weighting, dtype: np.dtype, weighs: bool) -> Callable[..., Any]:
     """Make `exact_cut`, for budgets that count and, if it `weighs`, for any."""
     read_tile, read_token = make_tile_reader(weighting, dtype), make_read_token(weighting, dtype)
-    histogram_held = make_held_histogram(weighting, HELD, weighs)
+    histogram_held = make_held_histogram(weighting, HELD, held_offset, weighs)
     histogram_one, nothing = (
-        make_held_histogram(weighting, 1, weighs),
+        make_held_histogram(weighting, 1, held_offset, weighs),
         weighting.nothing,
     )
 

@@ -170,9 +170,8 @@ def keep_only(values: Pointer[f32], tile: i32, cut: i64, nothing: f32) -> None:
 
 
 @functools.cache
-def make_read_quad(dtype: np.dtype, is_last: bool = False) -> Callable[..., Any]:
-    """Make ``read_quad(source, values)``, for an aligned quad. See `make_tile_reader`."""
-    widen, value_bytes = storage(dtype)[1], dtype.itemsize
+def _make_read_stored(dtype: np.dtype, nothing: float, is_last: bool = False) -> Callable[..., Any]:
+    (stored, widen), value_bytes = storage(dtype), dtype.itemsize
     load_2_words = nl.last_load_2_words if is_last else nl.load_2_words
     load_4_words = nl.last_load_4_words if is_last else nl.load_4_words
 
@@ -184,14 +183,6 @@ def make_read_quad(dtype: np.dtype, is_last: bool = False) -> Callable[..., Any]
             a, c = load_2_words(source)
             b, d = u32(a >> 16), u32(c >> 16)
         values[0], values[1], values[2], values[3] = widen(a), widen(b), widen(c), widen(d)
-
-    return read_quad
-
-
-@functools.cache
-def _make_read_stored(dtype: np.dtype, nothing: float, is_last: bool = False) -> Callable[..., Any]:
-    (stored, widen), value_bytes = storage(dtype), dtype.itemsize
-    read_quad = make_read_quad(dtype, is_last)
 
     @nl.device_function
     def read_stored(first: Pointer[Any], length: i32, tile: i32, values: Pointer[f32]) -> None:

@@ -16,6 +16,7 @@ from numbakern.sampling.cuda import (
     make_steps,
     new_work,
     roomy_kernel,
+    surely_rejects,
 )
 from numbakern.sampling.rows import Batch
 from numbakern.sampling.rows.cuda import THREADS
@@ -69,9 +70,10 @@ def make_verify_kernel(dtype: np.dtype) -> jit.CudaKernel:
     return verify
 
 
-def judge(context: Any, batch: Any, *others: Any) -> None:
-    kernel = make_judge_kernel(batch.values.dtype)
-    launch_roomy_rows(context, kernel, batch.rows, batch, batch, *others)
+def judge(context: Any, batch: Any, filters: Filters, *others: Any) -> None:
+    # The exact cut of a rejected row then takes several passes, which the chain must wait for.
+    kernel, spread = make_judge_kernel(batch.values.dtype), 2 if surely_rejects(filters) else 1
+    launch_roomy_rows(context, kernel, batch.rows, batch, batch, filters, *others, spread=spread)
 
 
 def verify(context: Any, count: int, chains: Any, *others: Any) -> None:
