@@ -27,7 +27,7 @@ class Headline(NamedTuple):
 _EIGHT_TYPES, _FLOATS = "|".join(RECORDED), "b?f(16|32)"
 #: By the run and its peer.
 HEADLINES = {
-    ("sampling-h100", "FlashInfer"): [
+    ("sampling-h200", "FlashInfer"): [
         Headline("Sampling, unfiltered", GROUPS["Unfiltered"]),
         Headline("Sampling with top-k", GROUPS["- top-k, with or without top-p"]),
         Headline("Sampling with top-p", GROUPS["- top-p"]),
