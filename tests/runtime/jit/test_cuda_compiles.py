@@ -50,8 +50,7 @@ def test_a_kernel_compiles_to_machine_code(name, capability):
     if kernel.is_whole_program:
         cubin, remarks = link(kernel.ltoir(capability), capability)
         assert cubin.startswith(b"\x7fELF") and "Performance Loss" not in remarks
-        has_no_new_path = name.startswith("sampling") and capability not in [(7, 5), (9, 0)]
-        if FULLY_COMPILED.isdisjoint(name.split("-")) or has_no_new_path:
+        if name.startswith("linear") and FULLY_COMPILED.isdisjoint(name.split("-")):
             return  # its PTX would take another compilation
     ptx = kernel.ptx(capability)
     assert kernel.is_whole_program or link(ptx, capability)[0].startswith(b"\x7fELF")
