@@ -24,10 +24,7 @@ from numbakern.sampling.weighting import Weighting
 
 
 def make_write_row(weighting: Weighting, dtype: np.dtype) -> Callable[..., Any]:
-    read_tile, transform = (
-        make_tile_reader(weighting, dtype),
-        make_transform(weighting),
-    )
+    read_tile, transform = make_tile_reader(weighting, dtype), make_transform(weighting)
     nothing = weighting.nothing
 
     @nl.device_function
